@@ -1,0 +1,30 @@
+"""Safe CUDA graph capture and replay for PyTorch inference, and an LLM engine on top of it."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from graphsafe.errors import CheckpointError, HazardError, InputError
+
+if TYPE_CHECKING:
+    from graphsafe.engine.llm import LLM
+    from graphsafe.engine.params import SamplingParams
+    from graphsafe.runtime import graphed
+
+__all__ = ["LLM", "CheckpointError", "HazardError", "InputError", "SamplingParams", "graphed"]
+
+# Loaded on first use: `graphed` must not pay for transformers, nor `--help` for torch.
+_HOMES = {
+    "graphed": "graphsafe.runtime",
+    "LLM": "graphsafe.engine.llm",
+    "SamplingParams": "graphsafe.engine.params",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'graphsafe' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,63 @@
+"""The exceptions that graphsafe raises, and the checks on plain values that every layer shares."""
+
+import numbers
+import reprlib
+from collections.abc import Collection
+
+
+class InputError(ValueError):
+    """An argument, prompt or file that cannot be used. The message names the cause."""
+
+
+class CheckpointError(InputError):
+    """A model that cannot be found or loaded."""
+
+
+class HazardError(RuntimeError):
+    """A call that cannot be replayed safely, where running it eagerly is forbidden or impossible."""
+
+    def __init__(self, hazard: str, reason: str, file: str, line: int) -> None:
+        super().__init__(hazard, reason, file, line)
+        self.hazard, self.reason, self.file, self.line = hazard, reason, file, line
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}: {self.reason} [{self.hazard}]"
+
+
+def brief(value: object) -> str:
+    """A user's value for an error message: quoted, on one line and short."""
+    return reprlib.repr(value)
+
+
+def first_line(error: BaseException) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def require_integer(name: str, value: object, low: int, high: int | None = None) -> int:
+    if isinstance(value, numbers.Integral) and not isinstance(value, bool):
+        number = int(value)
+        if number >= low and (high is None or number <= high):
+            return number
+    wanted = f"of at least {low}" if high is None else f"from {low} to {high}"
+    raise InputError(f"{name} must be an integer {wanted}, not {brief(value)}")
+
+
+def require_number(name: str, value: object, low: float, high: float, *, above_low: bool = False) -> float:
+    if isinstance(value, numbers.Real) and not isinstance(value, bool) and value <= high:
+        inside = not value <= low if above_low else not value < low
+        if inside:
+            return float(value)
+    wanted = f"above {low:g} and at most {high:g}" if above_low else f"from {low:g} to {high:g}"
+    raise InputError(f"{name} must be a number {wanted}, not {brief(value)}")
+
+
+def require_flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise InputError(f"{name} must be True or False, not {brief(value)}")
+    return value
+
+
+def require_choice(name: str, value: object, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise InputError(f"{name} must be one of {', '.join(choices)}, not {brief(value)}")
+    return value

@@ -1,0 +1,104 @@
+"""The variants of one function, least recently used first, bounded in count and in bytes."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Hashable, Sequence
+
+import torch
+
+from graphsafe.runtime.backend import Backend, TapeBackend
+from graphsafe.runtime.cuda import CudaBackend
+from graphsafe.runtime.variant import Variant
+
+_HOST_BYTES = 4 << 30
+_GPU_SHARE = 4
+_MIN_TRACES = 256
+
+
+class GraphCache:
+    def __init__(self, max_graphs: int, max_bytes: int | None) -> None:
+        self._max_graphs, self._max_bytes = max_graphs, max_bytes
+        self._by_key: dict[Hashable, list[Variant]] = {}
+        self._by_age: OrderedDict[Variant, None] = OrderedDict()
+        self._backends: dict[torch.device, Backend] = {}
+        self.evictions = 0
+
+    @property
+    def graphs(self) -> int:
+        return sum(variant.graph is not None for variant in self._by_age)
+
+    @property
+    def nbytes(self) -> int:
+        own = sum(variant.graph.nbytes for variant in self._by_age if variant.graph)
+        return own + sum(backend.pool_bytes for backend in self._backends.values())
+
+    def limit(self, device: torch.device) -> int:
+        if self._max_bytes is not None:
+            return self._max_bytes
+        if device.type == "cuda":
+            return torch.cuda.get_device_properties(device).total_memory // _GPU_SHARE
+        return _HOST_BYTES
+
+    def backend(self, device: torch.device) -> Backend:
+        if device not in self._backends:
+            self._backends[device] = CudaBackend(device) if device.type == "cuda" else TapeBackend()
+        return self._backends[device]
+
+    def variants(self, key: Hashable) -> Sequence[Variant]:
+        return self._by_key.get(key, ())
+
+    def use(self, variant: Variant) -> None:
+        self._by_age.move_to_end(variant)
+
+    def add(self, variant: Variant) -> None:
+        self._by_key.setdefault(variant.key, []).insert(0, variant)
+        self._by_age[variant] = None
+        traces = [other for other in self._by_age if other.graph is None]
+        if len(traces) > max(_MIN_TRACES, self._max_graphs):
+            self._evict(traces[0])
+        self.make_room(variant)
+
+    def make_room(self, newest: Variant) -> bool:
+        """Evict until the limits hold. False if the newest graph cannot fit even alone."""
+        limit, had_company = self.limit(newest.trace.device), self.graphs > 1
+        while self.graphs > self._max_graphs:
+            self._evict(next(variant for variant in self._by_age if variant.graph))
+        while len(self._by_age) > 1 and self.nbytes + self._bytes_kept_alive(newest) > limit:
+            self._evict(next(variant for variant in self._by_age if variant is not newest))
+        if newest.graph is None or self.nbytes <= limit:
+            return True
+        # A pool shrinks only when its last graph goes. In a fresh one, this graph may fit.
+        self._drop_graph(newest)
+        return had_company
+
+    def clear(self) -> None:
+        self._wait_for_replays()
+        self._by_key.clear()
+        self._by_age.clear()
+
+    def _bytes_kept_alive(self, newest: Variant) -> int:
+        """Weights and caches that only older variants use: the program may well have dropped them."""
+        sizes = {}
+        for variant in self._by_age:
+            for address in variant.storages.keys() - newest.storages.keys():
+                sizes[address] = variant.storages[address].nbytes()
+        return sum(sizes.values())
+
+    def _evict(self, variant: Variant) -> None:
+        self._drop_graph(variant)
+        del self._by_age[variant]
+        self._by_key[variant.key].remove(variant)
+        if not self._by_key[variant.key]:
+            del self._by_key[variant.key]
+
+    def _drop_graph(self, variant: Variant) -> None:
+        if variant.graph is not None:
+            self._wait_for_replays()
+            variant.graph = None
+            self.evictions += 1
+
+    def _wait_for_replays(self) -> None:
+        """Freed buffers return to the stream that made them, which knows nothing of the last replay's."""
+        for backend in self._backends.values():
+            backend.wait()

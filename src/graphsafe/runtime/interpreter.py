@@ -1,0 +1,93 @@
+"""Watches the interpreter for what never reaches torch's dispatcher.
+
+A profile hook hears of each call before it is made. Unlike a `TorchFunctionMode`, it does not
+steer libraries away from their fast paths.
+"""
+
+from __future__ import annotations
+
+import io
+import random
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import CodeType, FrameType
+from typing import Any, Protocol
+
+import torch
+
+from graphsafe.runtime.report import Fallback
+from graphsafe.runtime.source import Location, is_library, user_line
+
+_HOST_READS = {"item", "tolist", "numpy", "__bool__", "__float__", "__int__"}
+_RAW_ACCESS = {"data_ptr", "_to_dlpack", "_to_dlpack_versioned"}
+_WAITS = {"synchronize", "query", "elapsed_time", "_cuda_synchronize", "_cuda_emptyCache"}
+_RESEEDS = {"manual_seed", "seed", "set_state", "get_state", "set_offset", "graphsafe_set_state"}
+_BUILDS = {"tensor", "new_tensor", "from_numpy", "frombuffer"}
+
+
+class Listener(Protocol):
+    busy: bool  # While true, the code that runs is not the user's.
+
+    def entered(self, code: CodeType, namespace: dict[str, Any]) -> None: ...
+    def hazard(self, fallback: Fallback) -> None: ...
+    def opaque_launch(self, location: Location) -> None: ...
+
+
+@contextmanager
+def watching(listener: Listener) -> Iterator[None]:
+    seen: set[tuple[CodeType, int]] = set()
+
+    def hook(frame: FrameType, event: str, callee: Any) -> None:
+        if listener.busy:
+            return
+        if event == "c_call":
+            _on_builtin(listener, frame, callee)
+        elif event == "call" and (function := (frame.f_code, id(frame.f_globals))) not in seen:
+            seen.add(function)
+            module = frame.f_globals.get("__name__")
+            if not is_library(module):
+                listener.entered(frame.f_code, frame.f_globals)
+            elif module in ("triton.runtime.jit", "triton.runtime.interpreter", "triton.compiler.compiler"):
+                listener.opaque_launch(user_line(frame))
+
+    previous: Any = sys.getprofile()
+    sys.setprofile(hook)
+    try:
+        yield
+    finally:
+        sys.setprofile(previous if callable(previous) else None)
+        if hasattr(previous, "enable"):  # cProfile's hook is not a Python function.
+            previous.enable()
+
+
+def _on_builtin(listener: Listener, frame: FrameType, callee: Any) -> None:
+    caller = frame.f_globals.get("__name__")
+    if str(caller).startswith("graphsafe.runtime"):
+        return
+    name, owner = getattr(callee, "__name__", ""), getattr(callee, "__self__", None)
+    module = getattr(callee, "__module__", None) or type(owner).__module__
+    from_torch = module.startswith("torch") or isinstance(owner, torch.Tensor)
+    from_user = not is_library(caller)
+    found = None
+    if from_torch and name in _HOST_READS:
+        found = "H1", f"{name}() reads a tensor's value on the host; keep the value on the device"
+    elif from_torch and name in _WAITS:
+        found = "H1", "the host waits for the device; do that outside the function"
+    elif from_torch and name in _BUILDS:
+        found = "H2", "a tensor is built from Python data; build it once, outside the function"
+    elif isinstance(owner, torch.Generator) and name in _RESEEDS:
+        found = "H25", "a generator's state is read or set; seed it outside the function"
+    elif isinstance(owner, random.Random):
+        found = "H25", "a random number is drawn in Python; draw it with torch, or pass it in"
+    elif from_user and owner is time:
+        found = "H9", "the clock is used; pass the time in as a tensor"
+    elif callee is print or (isinstance(owner, io.IOBase) and name.startswith("write")):
+        found = "H12", "output is written, which a replay would not repeat; write it outside the function"
+    elif from_torch and name in _RAW_ACCESS and (from_user or name != "data_ptr"):
+        listener.opaque_launch(user_line(frame))
+    elif from_user and not is_library(module) and callee.__module__ is not None:
+        listener.opaque_launch(user_line(frame))  # A function of a compiled extension.
+    if found:
+        listener.hazard(Fallback(*found, *user_line(frame)))

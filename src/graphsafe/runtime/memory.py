@@ -1,0 +1,100 @@
+"""Where tensors lie in memory: layouts, overlaps, and copies that keep both."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import torch
+
+from graphsafe.runtime import private
+
+_ALIGNMENT = 16
+# Overlapping tensors: each one's index, and its distance in bytes from the start of the group.
+Group = tuple[tuple[int, int], ...]
+
+
+class Layout(NamedTuple):
+    """A tensor without its storage or its place in it."""
+
+    dtype: torch.dtype
+    device: torch.device
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    conjugated: bool
+    negated: bool
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> Layout:
+        return Layout(
+            tensor.dtype, tensor.device, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
+        )
+
+    def view(self, storage: torch.UntypedStorage, offset: int) -> torch.Tensor:
+        tensor = torch.empty(0, dtype=self.dtype, device=self.device)
+        tensor.set_(storage, offset, self.shape, self.strides)
+        tensor = tensor.conj() if self.conjugated else tensor
+        return private.negated(tensor) if self.negated else tensor
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+
+def storage_address(tensor: torch.Tensor) -> int:
+    """Identifies a storage only while somebody holds it, and is 0 for all empty ones."""
+    return tensor.untyped_storage().data_ptr()
+
+
+@lru_cache(maxsize=4096)
+def _span_elements(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+    if 0 in shape:
+        return 0
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
+def span_bytes(tensor: torch.Tensor) -> int:
+    return _span_elements(tensor.shape, tensor.stride()) * tensor.itemsize
+
+
+def overlaps(tensors: Sequence[torch.Tensor]) -> tuple[Group, ...]:
+    """The groups of two or more tensors whose byte ranges intersect."""
+    if len(tensors) < 2:
+        return ()
+    groups: list[list[tuple[int, int]]] = []
+    base = end = 0
+    for start, index in sorted((tensor.data_ptr(), index) for index, tensor in enumerate(tensors)):
+        size = span_bytes(tensors[index])
+        if not (size and start):
+            continue
+        if start >= end:
+            groups.append([])
+            base = start - start % _ALIGNMENT
+        groups[-1].append((index, start - base))
+        end = max(end, start + size)
+    return tuple(sorted(tuple(sorted(group)) for group in groups if len(group) > 1))
+
+
+def allocate_like(tensors: Sequence[torch.Tensor], groups: Sequence[Group]) -> list[torch.Tensor]:
+    """Unfilled tensors with the same layouts, which overlap each other in the same way."""
+    made: dict[int, torch.Tensor] = {}
+    alone = set(range(len(tensors))).difference(index for group in groups for index, _ in group)
+    for group in (*groups, *(((index, 0),) for index in alone)):
+        size = max(distance + span_bytes(tensors[index]) for index, distance in group)
+        storage = torch.UntypedStorage(size, device=tensors[group[0][0]].device)
+        for index, distance in group:
+            made[index] = Layout.of(tensors[index]).view(storage, distance // tensors[index].itemsize)
+    return [made[index] for index in range(len(tensors))]
+
+
+def copy_values(target: torch.Tensor, source: torch.Tensor) -> None:
+    """Copy between tensors of one layout. `copy_` alone refuses an expanded target."""
+    strides = target.stride()
+    if 0 in strides:
+        first = tuple(slice(None) if stride else slice(1) for stride in strides)
+        target, source = target[first], source[first]
+    target.copy_(source.detach() if source.requires_grad else source)
+
+
+def as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)

@@ -1,0 +1,115 @@
+"""Runs the user's function once while logging its operators and noticing its hazards."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import CodeType
+from typing import Any
+
+import torch
+
+from graphsafe.runtime import interpreter, private
+from graphsafe.runtime.call import Call
+from graphsafe.runtime.operators import hazard_of, is_composite, tensors_in, written_tensors
+from graphsafe.runtime.report import Fallback
+from graphsafe.runtime.source import Location, user_line
+from graphsafe.runtime.tape import Operation, Tape
+
+
+class _Nesting(threading.local):
+    inside = False
+
+
+_nesting = _Nesting()
+
+
+def inside_another_graph() -> bool:
+    """True if whatever runs now will be part of some other graph, ours or a hand-made one."""
+    return _nesting.inside or private.really_capturing()
+
+
+class Observer(private.DispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.tape = Tape()
+        self.hazards: list[Fallback] = []
+        self.opaque: Location | None = None  # The first launch that bypassed the dispatcher.
+        self.logging = True
+        self.busy = False
+
+    def run(self, function: Callable[..., Any], call: Call) -> Any:
+        with _conditions_of_capture(), self, interpreter.watching(self):
+            return function(*call.args, **call.kwargs)
+
+    def entered(self, code: CodeType, namespace: dict[str, Any]) -> None:
+        """A function of the user's is about to run for the first time in this call."""
+
+    def hazard(self, fallback: Fallback) -> None:
+        """Something that no graph can hold is about to happen."""
+        if fallback not in self.hazards:
+            self.hazards.append(fallback)
+
+    def opaque_launch(self, location: Location) -> None:
+        self.opaque = self.opaque or location
+
+    def execute(self, operation: Operation, run: Callable[[], Any]) -> Any:
+        return run()
+
+    @contextmanager
+    def unobserved(self) -> Iterator[None]:
+        before, self.busy = self.busy, True
+        try:
+            yield
+        finally:
+            self.busy = before
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if self.busy:
+            return func(*args, **kwargs)
+        if isinstance(func, private.Operator) and is_composite(func):
+            # Inference mode delivers these whole, which would hide the host reads inside them.
+            with self:
+                return private.run_recipe(func, args, kwargs)
+        self.busy = True
+        try:
+            return self._dispatch(func, args, kwargs)
+        finally:
+            self.busy = False
+
+    def _dispatch(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if getattr(operator, "namespace", None) in ("profiler", "prim"):
+            return operator(*args, **kwargs)
+        location = user_line()
+        if found := hazard_of(operator, args, kwargs):
+            self.hazard(Fallback(*found, *location))
+        if found or not self.logging:
+            if isinstance(operator, private.Operator):
+                written = filter(private.is_plain, written_tensors(operator, args, kwargs))
+                self.tape.written.update(tensor.untyped_storage().data_ptr() for tensor in written)
+            return operator(*args, **kwargs)
+        operation = self.tape.describe(operator, args, kwargs, location)
+        result = self.execute(operation, lambda: operator(*args, **kwargs))
+        if not all(map(private.is_plain, tensors_in(result))):
+            self.hazard(Fallback("H8", f"{operator} returns a sparse, nested or quantized tensor", *location))
+        elif self.logging:
+            self.tape.append(operation, result)
+        return result
+
+
+@contextmanager
+def _conditions_of_capture() -> Iterator[None]:
+    """Observation and capture must do the same work, so both run under these, on both back ends."""
+    private.install_capture_answer()
+    caching_casts = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)  # A cached cast of a weight would never be redone.
+    _nesting.inside = private.capture_answer.yes = True
+    try:
+        yield
+    finally:
+        _nesting.inside = private.capture_answer.yes = False
+        torch.set_autocast_cache_enabled(caching_casts)

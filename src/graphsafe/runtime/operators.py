@@ -1,0 +1,90 @@
+"""What an operator call writes, and whether a graph can hold it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+
+from graphsafe.runtime import private
+
+_NORMS_THAT_WRITE = {"aten::native_batch_norm", "aten::cudnn_batch_norm", "aten::miopen_batch_norm"}
+_INDEXING = {"aten::index", "aten::index_put", "aten::index_put_", "aten::_index_put_impl_"}
+_RESIZING = {"aten::resize_", "aten::resize_as_"}
+# They read a status or a bound back to the host, and carry no tag that says so.
+_UNTAGGED_READS = {"aten::_linalg_check_errors", "aten::_assert_scalar", "aten::_pack_padded_sequence"}
+_MASKS = (torch.bool, torch.uint8)
+
+is_composite = cache(private.is_composite)
+
+
+def tensors_in(value: object) -> list[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        return [value]
+    if isinstance(value, (list, tuple)):
+        return [tensor for item in value for tensor in tensors_in(item)]
+    return []
+
+
+@cache
+def _declared_writes(operator: private.Operator) -> tuple[tuple[int, str], ...]:
+    arguments = enumerate(private.schema(operator).arguments)
+    return tuple((at, it.name) for at, it in arguments if it.alias_info and it.alias_info.is_write)
+
+
+def written_tensors(
+    operator: private.Operator, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> list[torch.Tensor]:
+    if private.schema(operator).name in _NORMS_THAT_WRITE and args[5]:
+        return tensors_in([args[3], args[4], *kwargs.values()])  # Running statistics, undeclared.
+    writes = _declared_writes(operator)
+    return tensors_in([args[at] if at < len(args) else kwargs.get(name) for at, name in writes])
+
+
+def changes_only_layout(operator: private.Operator, *, made_any: bool) -> bool:
+    """True for views and their in-place forms, which a log of layouts has no need to run."""
+    if operator.namespace != "aten" or made_any:
+        return False
+    schema = private.schema(operator)
+    if torch.Tag.inplace_view in operator.tags:
+        return schema.name not in _RESIZING
+    return bool(schema.returns) and not _declared_writes(operator)
+
+
+def hazard_of(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[str, str] | None:
+    """The hazard and reason that keep this call out of a graph, if there is one."""
+    if not isinstance(operator, private.Operator):
+        return "H8", f"{operator} runs functions that cannot be observed"
+    tensors = tensors_in([*args, *kwargs.values()])
+    if not all(map(private.is_plain, tensors)):
+        return "H8", f"{operator} is given a sparse, nested, quantized or subclassed tensor"
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        return "H26", "gradients are being recorded; call it under torch.no_grad() or torch.inference_mode()"
+    name = private.schema(operator).name
+    if name == "aten::lift_fresh":
+        return "H2", "a tensor is built from Python data; build it once, outside the function"
+    if _returns_host_value(operator):
+        return "H1", f"{operator} reads a tensor's value on the host; keep the value on the device"
+    if _has_dynamic_shape(name, operator, args, kwargs):
+        return "H1", f"{operator} works on a number of elements that depends on the data; try torch.where"
+    return None
+
+
+@cache
+def _returns_host_value(operator: private.Operator) -> bool:
+    schema = private.schema(operator)
+    if operator.namespace in ("aten", "prim", "profiler"):
+        return torch.Tag.data_dependent_output in operator.tags or schema.name in _UNTAGGED_READS
+    return any("Tensor" not in str(result.type) for result in schema.returns)
+
+
+def _has_dynamic_shape(
+    name: str, operator: private.Operator, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> bool:
+    if name in _INDEXING:
+        return any(index.dtype in _MASKS for index in tensors_in(args[1]))
+    if name == "aten::repeat_interleave":
+        return kwargs.get("output_size") is None
+    return torch.Tag.dynamic_output_shape in operator.tags

@@ -1,0 +1,87 @@
+"""One way that calls with a given key can go, and the guards that say whether this call goes that way."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from operator import is_
+from typing import Any
+
+import torch
+
+from graphsafe.runtime.call import Call
+from graphsafe.runtime.capture import Graph
+from graphsafe.runtime.guards import Snapshot
+from graphsafe.runtime.memory import overlaps, storage_address
+from graphsafe.runtime.report import Fallback
+from graphsafe.runtime.trace import Trace
+
+
+def argument_roots(call: Call) -> list[tuple[str, object]]:
+    return [(f"<{type(value).__name__} argument>", value) for value in call.objects]
+
+
+def all_roots(function: Callable[..., Any], call: Call) -> list[tuple[str, object]]:
+    return [*argument_roots(call), (getattr(function, "__name__", "self"), function)]
+
+
+class Variant:
+    def __init__(self, key: Hashable, call: Call, trace: Trace, state: Snapshot, *, frozen: bool) -> None:
+        self.key, self.trace, self.state = key, trace, state
+        self.graph: Graph | None = None
+        self.blocker: Fallback | None = trace.blockers[0] if trace.blockers else None
+        self.failed_captures = 0
+        self._frozen = frozen
+        self._guard = Snapshot(argument_roots(call), open_modules=False) if frozen else state
+        self._objects = call.objects
+        self.storages = {**trace.touched, **state.storages}
+        self.storages.pop(0, None)
+        # The guards notice when a storage that they can reach is moved. These they cannot reach.
+        self._unguarded = [(s, at) for at, s in trace.touched.items() if at not in state.storages and not frozen]
+        addresses = [storage_address(tensor) for tensor in call.tensors]
+        self._written = {i for i, at in enumerate(addresses) if trace.opaque or at in trace.written}
+        # Holding these is what keeps their addresses from being recycled.
+        self.in_place = {index: call.tensors[index].detach() for index in self._uncopyable(call)}
+        self.storages.update((storage_address(t), t.untyped_storage()) for t in self.in_place.values())
+        self._copied = [index for index in range(len(addresses)) if index not in self.in_place]
+
+    def _uncopyable(self, call: Call) -> set[int]:
+        """Static arguments, those whose copy would miss or hide a write to state, and their aliases."""
+        found = set(range(call.static_count))
+        found.update(index for index, tensor in enumerate(call.tensors) if self._conflicts(index, tensor))
+        shared = {storage_address(call.tensors[index]) for index in found} - {0}
+        found.update(i for i, tensor in enumerate(call.tensors) if storage_address(tensor) in shared)
+        for group in overlaps(call.tensors):
+            if any(index in found for index, _ in group):
+                found.update(index for index, _ in group)
+        return found
+
+    def _conflicts(self, index: int, tensor: torch.Tensor) -> bool:
+        address = storage_address(tensor)
+        return address in self.storages and (index in self._written or address in self.trace.written)
+
+    def storage_changed(self, call: Call) -> bool:
+        tensors = call.tensors
+        return (
+            any(tensors[index].data_ptr() != held.data_ptr() for index, held in self.in_place.items())
+            or any(self._conflicts(index, tensors[index]) for index in self._copied)
+            or any(storage.data_ptr() != address for storage, address in self._unguarded)
+        )
+
+    def untouched(self, call: Call) -> bool:
+        """The quick test: the same objects as last time, and none of them changed."""
+        return all(map(is_, call.objects, self._objects)) and self._guard.untouched()
+
+    def difference(self, function: Callable[..., Any], call: Call) -> str | None:
+        """The full test: the name of a value that differs. If none does, the quick test passes next time."""
+        fresh = self._guard.retake(argument_roots(call) if self._frozen else all_roots(function, call))
+        name = self._guard.difference(fresh)
+        if name is None:
+            self._guard, self._objects = fresh, call.objects
+            if not self._frozen:
+                self.state = fresh
+        return name
+
+    def state_for_capture(self, function: Callable[..., Any], call: Call) -> Snapshot:
+        if self._frozen:  # Nothing has kept it up to date.
+            self.state = self.state.retake(all_roots(function, call))
+        return self.state
