@@ -72,7 +72,9 @@ class _Recorder(Observer):
         with self.unobserved():
             self.lost = not self._recording.abandon(self.tape, opaque=self.opaque is not None)
         if self.lost and self.opaque:
-            reason = "the capture failed after this native launch, which cannot be redone; the call was not run"
+            reason = (
+                "the capture failed after this native launch, which cannot be redone; the call was not run"
+            )
             raise Fallback("H6", reason, *self.opaque).error()
 
     def execute(self, operation: Operation, run: Callable[[], Any]) -> Any:
@@ -165,7 +167,9 @@ class Capture:
         if reason := side_effect(captured, self._state):
             recorder.hazard(Fallback("H12", reason, *self._home))
         if captured.was_modified():
-            reason = "it changed an argument's container or layout in the capture only, and the change was lost"
+            reason = (
+                "it changed an argument's container or layout in the capture only, and the change was lost"
+            )
             raise Fallback("H12", reason, *self._home).error()
         if part := unrepeatable_part(result, self._state):
             recorder.hazard(Fallback("H12", f"it returns {part}, which a replay cannot rebuild", *self._home))

@@ -35,7 +35,9 @@ class InputBuffers:
     def written(self, addresses: Collection[int] | None) -> list[tuple[int, torch.Tensor]]:
         """The buffers that lie in these storages. None means that any may have been written."""
         pairs = zip(self._copied, self._buffers, strict=True)
-        return [(i, buffer) for i, buffer in pairs if addresses is None or storage_address(buffer) in addresses]
+        return [
+            (i, buffer) for i, buffer in pairs if addresses is None or storage_address(buffer) in addresses
+        ]
 
 
 def copy_back(written: Sequence[tuple[int, torch.Tensor]], given: Sequence[torch.Tensor]) -> None:

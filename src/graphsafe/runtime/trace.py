@@ -57,7 +57,9 @@ def observe(function: Callable[..., Any], call: Call, state: Snapshot) -> tuple[
     if device.type == "cuda":
         blockers += _work_elsewhere(tape.operations, device)
     elif observer.opaque:
-        reason = "native code runs outside torch's dispatcher, where the tape cannot log it; use torch.library"
+        reason = (
+            "native code runs outside torch's dispatcher, where the tape cannot log it; use torch.library"
+        )
         blockers.append(Fallback("H8", reason, *observer.opaque))
     if state.too_large:
         reason = f"it can reach more than {MAX_VALUES:,} Python values, too many to guard"

@@ -36,7 +36,9 @@ class Variant:
         self.storages = {**trace.touched, **state.storages}
         self.storages.pop(0, None)
         # The guards notice when a storage that they can reach is moved. These they cannot reach.
-        self._unguarded = [(s, at) for at, s in trace.touched.items() if at not in state.storages and not frozen]
+        self._unguarded = [
+            (s, at) for at, s in trace.touched.items() if at not in state.storages and not frozen
+        ]
         addresses = [storage_address(tensor) for tensor in call.tensors]
         self._written = {i for i, at in enumerate(addresses) if trace.opaque or at in trace.written}
         # Holding these is what keeps their addresses from being recycled.

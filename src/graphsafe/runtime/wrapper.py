@@ -110,7 +110,12 @@ class Graphed(Transparent):
 
     def _choose(self, call: Call) -> Callable[[], Any] | None:
         """How to run this call, or None to run it eagerly and unobserved."""
-        key = (call.key, private.ambient_modes(), getattr(self.__wrapped__, "training", None), self._own_key(call))
+        key = (
+            call.key,
+            private.ambient_modes(),
+            getattr(self.__wrapped__, "training", None),
+            self._own_key(call),
+        )
         variant, changed = self._find(key, call)
         if variant is None:
             return self._choose_for_miss(key, call, changed)

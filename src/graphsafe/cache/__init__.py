@@ -1,0 +1,1 @@
+"""What a model remembers between steps, and the integers that keep track of it."""

@@ -1,0 +1,131 @@
+"""One of a request's `n` completions: what it has produced, and whether that ends it."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import NamedTuple
+
+from graphsafe.engine.detokenizer import Detokenizer
+from graphsafe.engine.outputs import CompletionOutput, Delta, Logprob, Logprobs
+from graphsafe.engine.params import SamplingParams
+from graphsafe.engine.scheduler import Sequence
+from graphsafe.engine.tokenizer import Tokenizer
+
+
+class Ranking(NamedTuple):
+    """How the model rated a token, and the tokens that it rated highest."""
+
+    logprob: float
+    rank: int
+    top_logprobs: list[float]
+    top_tokens: list[int]
+
+
+class Completion(Sequence):
+    def __init__(
+        self,
+        prompt_ids: list[int],
+        params: SamplingParams,
+        *,
+        index: int,
+        seed: int,
+        max_length: int,
+        end_tokens: frozenset[int],
+        tokenizer: Tokenizer | None,
+    ) -> None:
+        super().__init__(list(prompt_ids), max_length)
+        self.params, self.index, self.seed, self.prompt_length = params, index, seed, len(prompt_ids)
+        self.finish_reason: str | None = None
+        self.prompt_logprobs: list[Logprobs | None] | None = None
+        if params.prompt_logprobs is not None and index == 0:
+            self.prompt_logprobs = [None]
+        self._logprobs: list[Logprobs] | None = None if params.logprobs is None else []
+        self._tokenizer = tokenizer
+        self._stop_tokens = frozenset(params.stop_token_ids or ())
+        self._end_tokens = self._stop_tokens if params.ignore_eos else self._stop_tokens | end_tokens
+        self._stop_reason: str | int | None = None
+        self._streamed_text, self._streamed_tokens = 0, self.prompt_length
+
+    def add_token(self, token: int, ranking: Ranking | None) -> None:
+        if self._logprobs is not None and ranking is not None:
+            entry = self._entry(token, ranking, self.params.logprobs)
+            # Not an append: an interrupt may have left an entry whose token was never added.
+            self._logprobs[len(self.token_ids) - self.prompt_length :] = [entry]
+        self.token_ids.append(token)
+        self.unread -= 1
+        self.check_finished()
+
+    def add_prompt_rankings(self, first_position: int, rankings: list[Ranking]) -> None:
+        assert self.prompt_logprobs is not None
+        for position, ranking in enumerate(rankings, first_position):
+            if position == len(self.prompt_logprobs):  # A preempted prompt is scored again.
+                entry = self._entry(self.token_ids[position], ranking, self.params.prompt_logprobs)
+                self.prompt_logprobs.append(entry)
+
+    def check_finished(self) -> None:
+        last = self.token_ids[-1]
+        if self._ends_on_token():
+            self._stop_reason = last if last in self._stop_tokens else None
+            reason = "stop"
+        else:
+            reason = "length" if len(self.token_ids) >= self.max_length else None
+        if (
+            self.params.stop
+            and (detokenizer := self._read_text(final=reason is not None))
+            and detokenizer.stop
+        ):
+            self._stop_reason, reason = detokenizer.stop, "stop"
+        self.finish_reason = reason
+
+    def take_delta(self) -> Delta | None:
+        """What is new since the last call, or None if nothing is."""
+        first, end = self._streamed_tokens, len(self.token_ids)
+        if first == end:
+            return None
+        text, final = "", self.finish_reason is not None
+        if detokenizer := self._read_text(final=final):
+            text = detokenizer.text[self._streamed_text : None if final else detokenizer.safe_length()]
+        delta = Delta(text)
+        delta.completion, delta.finish_reason = self.index, self.finish_reason
+        delta.token_ids = self.token_ids[first:]
+        delta.logprobs = None if self._logprobs is None else self._logprobs[first - self.prompt_length :]
+        self._streamed_text, self._streamed_tokens = self._streamed_text + len(text), end
+        return delta
+
+    def output(self) -> CompletionOutput:
+        token_ids, detokenizer = self.token_ids[self.prompt_length :], self._read_text(final=True)
+        total = None
+        if self._logprobs is not None:
+            total = sum(entry[token].logprob for entry, token in zip(self._logprobs, token_ids, strict=True))
+        text = detokenizer.text if detokenizer else ""
+        return CompletionOutput(
+            self.index, text, token_ids, self._logprobs, total, self.finish_reason, self._stop_reason
+        )
+
+    def _ends_on_token(self) -> bool:
+        return self.token_ids[-1] in self._end_tokens and len(self.token_ids) > self.prompt_length
+
+    @cached_property
+    def _detokenizer(self) -> Detokenizer | None:
+        if self._tokenizer is None:
+            return None
+        return Detokenizer(self._tokenizer, self.token_ids[: self.prompt_length], self.params)
+
+    def _read_text(self, *, final: bool) -> Detokenizer | None:
+        """Text is made only when somebody needs it, which keeps it off the path of most steps."""
+        if self._detokenizer:
+            hidden = self._ends_on_token() and not self.params.include_stop_str_in_output
+            self._detokenizer.advance(self.token_ids, len(self.token_ids) - hidden, final=final)
+        return self._detokenizer
+
+    def _entry(self, token: int, ranking: Ranking, count: int | None) -> Logprobs:
+        rated = {token: (ranking.logprob, ranking.rank)}
+        for rank, (other, logprob) in enumerate(
+            zip(ranking.top_tokens[:count], ranking.top_logprobs, strict=False), 1
+        ):
+            rated.setdefault(other, (logprob, rank))
+        tokenizer = self._tokenizer
+        return {
+            it: Logprob(*rating, tokenizer.decode([it]) if tokenizer else None)
+            for it, rating in rated.items()
+        }

@@ -1,0 +1,182 @@
+"""`LLM`: a model, loaded and ready to generate."""
+
+from __future__ import annotations
+
+import os
+import random
+from collections import deque
+from collections.abc import Generator, Mapping, Sequence
+from itertools import accumulate
+from typing import Any, Self
+
+import torch
+
+from graphsafe.cache.allocator import PAGE_TOKENS
+from graphsafe.engine import placement
+from graphsafe.engine.completion import Completion
+from graphsafe.engine.defaults import read_defaults
+from graphsafe.engine.loop import Loop
+from graphsafe.engine.outputs import Delta, EngineStats, RequestOutput
+from graphsafe.engine.params import SamplingParams
+from graphsafe.engine.progress import progress_bar
+from graphsafe.engine.prompts import as_batch
+from graphsafe.engine.requests import Reception
+from graphsafe.engine.runner import Runner
+from graphsafe.engine.step import Limits
+from graphsafe.engine.tokenizer import Tokenizer
+from graphsafe.errors import InputError, require_choice, require_integer, require_number
+from graphsafe.models.checkpoint import Checkpoint
+
+Params = SamplingParams | Sequence[SamplingParams] | None
+_MAX_SLOTS = 8192
+
+
+class LLM:
+    """A model from a hub name or a folder. Several threads may use it at once, and share its steps."""
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        device: str | torch.device = "auto",
+        dtype: str | torch.dtype = "auto",
+        graphs: str = "full",
+        max_model_len: int | None = None,
+        max_num_seqs: int = 256,
+        max_num_batched_tokens: int = 2048,
+        gpu_memory_utilization: float | None = None,
+        kv_cache_tokens: int | None = None,
+        load_format: str = "auto",
+        seed: int | None = None,
+    ) -> None:
+        require_choice("graphs", graphs, ("full", "off"))
+        require_choice("load_format", load_format, ("auto", "dummy"))
+        step_tokens = require_integer("max_num_batched_tokens", max_num_batched_tokens, 1, 1 << 20)
+        slots = min(require_integer("max_num_seqs", max_num_seqs, 1, _MAX_SLOTS), step_tokens)
+        if max_model_len is not None:
+            max_model_len = require_integer("max_model_len", max_model_len, 2)
+        if kv_cache_tokens is not None:
+            kv_cache_tokens = require_integer("kv_cache_tokens", kv_cache_tokens, 1, 1 << 30)
+        if gpu_memory_utilization is not None:
+            require_number("gpu_memory_utilization", gpu_memory_utilization, 0, 1, above_low=True)
+        seeds = random.Random(None if seed is None else require_integer("seed", seed, -(2**63)))
+        self.device, named_dtype = placement.choose_device(device), placement.named_dtype(dtype)
+
+        checkpoint = Checkpoint(model)
+        tokenizer = Tokenizer.load(checkpoint.folder, checkpoint.config)
+        defaults = read_defaults(checkpoint, tokenizer.backend.eos_token_id if tokenizer else None)
+        self.dtype = named_dtype or placement.default_dtype(checkpoint.config, self.device)
+        network, weights = checkpoint.build(self.dtype, self.device, dummy=load_format == "dummy")
+        self.max_model_len = max_model_len or network.context_length
+        if self.max_model_len > network.context_length:
+            raise InputError(
+                f"max_model_len={max_model_len} exceeds the model's context of {network.context_length}"
+            )
+        pages = placement.cache_pages(
+            network,
+            self.device,
+            weight_bytes=weights.nbytes,
+            slots=slots,
+            max_length=self.max_model_len,
+            tokens=kv_cache_tokens,
+            utilization=gpu_memory_utilization,
+        )
+        with progress_bar("Loading weights", weights.nbytes) as show:
+            for loaded in accumulate(weights.fill()):
+                show(loaded)
+        limits = Limits(pages, slots, step_tokens, self.max_model_len)
+        self._loop: Loop | None = Loop(Runner(network, limits, self.device, graphs=graphs == "full"), limits)
+        self._reception = Reception(
+            tokenizer, defaults, network.vocab_size, self.max_model_len, pages * PAGE_TOKENS, seeds
+        )
+
+    def generate(
+        self, prompts: Any, sampling_params: Params = None, *, use_tqdm: bool = True
+    ) -> list[RequestOutput]:
+        """Complete one prompt or several. If any is unusable, none is started."""
+        loop = self._open_loop()
+        requests = self._reception.accept_all(as_batch(prompts), sampling_params)
+        completions = [completion for request in requests for completion in request.completions]
+        unfinished, before = deque(completions), loop.generated_tokens
+        most_tokens = sum(completion.max_length - completion.prompt_length for completion in completions)
+        try:
+            with progress_bar("Generating", most_tokens, enabled=use_tqdm) as show:
+                loop.submit(completions)
+                while unfinished:
+                    self._open_loop().advance(lambda: _drop_finished(unfinished))
+                    show(loop.generated_tokens - before)
+        finally:
+            loop.cancel(completions)
+        return [request.output() for request in requests]
+
+    def chat(
+        self,
+        messages: Any,
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        chat_template: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Answer one conversation, or a list of them."""
+        several = isinstance(messages, (list, tuple)) and messages and isinstance(messages[0], (list, tuple))
+        options = {"chat_template": chat_template, **(chat_template_kwargs or {})}
+        prompts = [
+            {"messages": it, "chat_template_kwargs": options} for it in (messages if several else [messages])
+        ]
+        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
+
+    def stream(
+        self, prompt: Any, sampling_params: SamplingParams | None = None
+    ) -> Generator[Delta, None, None]:
+        """Yield one prompt's or conversation's text as it is made. Closing or dropping it frees its pages."""
+        self._open_loop()
+        return self._deltas(self._reception.accept(prompt, sampling_params).completions)
+
+    def stats(self) -> EngineStats:
+        return self._open_loop().stats()
+
+    def get_tokenizer(self) -> Any:
+        """The checkpoint's transformers tokenizer, or None."""
+        return self._reception.tokenizer.backend if self._reception.tokenizer else None
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """What the checkpoint's generation config sets."""
+        return SamplingParams(**self._reception.defaults.sampling)
+
+    def close(self) -> None:
+        """Free the graphs, the cache and the weights."""
+        if self._loop is not None:
+            self._loop.close()
+            self._loop = None
+            if self.device.type == "cuda":
+                torch.cuda.empty_cache()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def _open_loop(self) -> Loop:
+        if self._loop is None:
+            raise InputError("this LLM has been closed")
+        return self._loop
+
+    def _deltas(self, completions: list[Completion]) -> Generator[Delta, None, None]:
+        remaining = len(completions)
+        try:
+            self._open_loop().submit(completions)
+            while remaining:
+                for delta in self._open_loop().advance(lambda: [it.take_delta() for it in completions]):
+                    if delta is not None:
+                        remaining -= delta.finish_reason is not None
+                        yield delta
+        finally:
+            if self._loop is not None:
+                self._loop.cancel(completions)
+
+
+def _drop_finished(completions: deque[Completion]) -> None:
+    while completions and completions[0].finish_reason is not None:
+        completions.popleft()

@@ -1,0 +1,64 @@
+"""What the engine returns. The names are vLLM's wherever it has one."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from graphsafe.runtime import GraphStats
+
+
+@dataclass(frozen=True)
+class Logprob:
+    """Under the model's own distribution, before bias, penalties, temperature and filters."""
+
+    logprob: float
+    rank: int
+    decoded_token: str | None
+
+
+Logprobs = dict[int, Logprob]  # The actual token first, then the likeliest ones.
+
+
+@dataclass(frozen=True)
+class CompletionOutput:
+    index: int
+    text: str
+    token_ids: list[int]
+    logprobs: list[Logprobs] | None
+    cumulative_logprob: float | None
+    finish_reason: str | None  # "stop" or "length".
+    stop_reason: str | int | None  # The stop string or stop token that ended it, if one did.
+
+
+@dataclass(frozen=True)
+class RequestOutput:
+    prompt: str | None
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[Logprobs | None] | None  # Nothing predicts the first token.
+    outputs: list[CompletionOutput]
+
+
+class Delta(str):
+    """The next piece of a stream's text, which never splits a character or shows part of a stop string."""
+
+    completion: int  # Which of the request's `n` completions it belongs to.
+    token_ids: list[int]
+    logprobs: list[Logprobs] | None
+    finish_reason: str | None
+
+    @property
+    def text(self) -> str:
+        return str(self)
+
+
+@dataclass(frozen=True)
+class EngineStats:
+    graphs: GraphStats
+    steps: int
+    replayed_steps: int
+    decode_steps: int  # The others are prefill or mixed steps.
+    prefill_tokens: int  # Those really computed, again after a preemption included.
+    generated_tokens: int
+    preemptions: int
+    free_pages: int
+    total_pages: int

@@ -1,0 +1,95 @@
+"""Checks a prompt in any of its forms, and turns it into token ids."""
+
+import numbers
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from graphsafe.engine.tokenizer import Tokenizer
+from graphsafe.errors import InputError, brief
+
+PROMPT_FIELDS = ("prompt", "prompt_token_ids", "messages")
+_FORMS = 'a string, {"prompt_token_ids": [...]} or {"messages": [...]}'
+
+
+class Prompt(NamedTuple):
+    text: str | None
+    token_ids: list[int]
+
+
+class PromptError(InputError):
+    """Says which of several prompts is at fault."""
+
+    index: int
+    cause: str
+
+
+def is_conversation(value: object) -> bool:
+    return (
+        isinstance(value, (list, tuple))
+        and bool(value)
+        and isinstance(value[0], Mapping)
+        and "role" in value[0]
+    )
+
+
+def as_batch(prompts: Any) -> list[Any]:
+    if hasattr(prompts, "tolist"):
+        prompts = prompts.tolist()
+    if (
+        isinstance(prompts, (str, bytes, Mapping))
+        or is_conversation(prompts)
+        or not hasattr(prompts, "__iter__")
+    ):
+        return [prompts]
+    prompts = list(prompts)
+    return [prompts] if prompts and isinstance(prompts[0], numbers.Number) else prompts
+
+
+def read_prompt(prompt: object, tokenizer: Tokenizer | None, vocab_size: int, max_length: int) -> Prompt:
+    fields = _fields(prompt)
+    text = fields.get("prompt")
+    if "prompt_token_ids" in fields:
+        ids = fields["prompt_token_ids"]
+        ids = ids.tolist() if hasattr(ids, "tolist") else ids
+        if not isinstance(ids, (list, tuple, range)):
+            raise InputError(f"prompt_token_ids must be a list of integers, not {brief(ids)}")
+    elif tokenizer is None:
+        raise InputError('this model has no tokenizer, so its prompts must be {"prompt_token_ids": [...]}')
+    else:
+        if templated := "messages" in fields:
+            text = tokenizer.render_chat(fields["messages"], fields.get("chat_template_kwargs") or {})
+        if not isinstance(text, str):
+            raise InputError(f"a prompt's text must be a string, not {brief(text)}")
+        # A template writes its own start token.
+        ids = tokenizer.encode(text, max_length, add_special_tokens=not templated) if text else []
+    if not ids:
+        raise InputError("the prompt is empty")
+    if len(ids) >= max_length:
+        raise InputError(
+            f"the prompt is too long: it has {len(ids):,} tokens{' or more' if text else ''}, and "
+            f"max_model_len={max_length} must also leave room for one to be generated"
+        )
+    for token in ids:
+        if type(token) is not int and (isinstance(token, bool) or not isinstance(token, numbers.Integral)):
+            raise InputError(f"token ids must be integers, not {brief(token)}")
+        if not 0 <= token < vocab_size:
+            raise InputError(
+                f"token id {token} is out of range: the vocabulary has ids 0 to {vocab_size - 1}"
+            )
+    return Prompt(text, list(map(int, ids)))
+
+
+def _fields(prompt: object) -> Mapping[str, Any]:
+    if isinstance(prompt, str):
+        return {"prompt": prompt}
+    if is_conversation(prompt):
+        return {"messages": prompt}
+    if isinstance(prompt, (list, tuple)) or hasattr(prompt, "tolist"):
+        return {"prompt_token_ids": prompt}
+    if not isinstance(prompt, Mapping) or not any(name in prompt for name in PROMPT_FIELDS):
+        raise InputError(f"a prompt must be {_FORMS}, not {brief(prompt)}")
+    if unknown := [name for name in prompt if name not in (*PROMPT_FIELDS, "chat_template_kwargs")]:
+        raise InputError(f"a prompt has the unknown field {brief(unknown[0])}; it must be {_FORMS}")
+    if "messages" in prompt and ("prompt" in prompt or "prompt_token_ids" in prompt):
+        raise InputError("a prompt has both messages and text or token ids; give one of them")
+    return prompt

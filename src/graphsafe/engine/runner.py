@@ -1,0 +1,140 @@
+"""Launches planned steps as graphs, and reads their results later."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graphsafe.engine import buckets
+from graphsafe.engine.buckets import StepShape
+from graphsafe.engine.completion import Completion, Ranking
+from graphsafe.engine.scheduler import Plan, Row
+from graphsafe.engine.staging import Stager
+from graphsafe.engine.step import RANKED_AT_ONCE, DeviceStep, Limits
+from graphsafe.engine.transfers import Transfers
+from graphsafe.models.model import Model
+from graphsafe.runtime import Graphed, GraphStats, graphed
+
+_MAX_GRAPHS = 512  # More than there are buckets.
+_Ranked = tuple[Tensor, Tensor]
+
+
+@dataclass
+class Launched:
+    """A step whose results are on their way to the host."""
+
+    rows: list[Row[Completion]]
+    tokens: Tensor
+    ranked: _Ranked | None = None
+    prompts: list[tuple[Completion, int, int, _Ranked]] = field(default_factory=list)
+    done: torch.cuda.Event | None = None
+
+    def deliver(self) -> int:
+        """Wait for the step, hand its results to the completions that still want them, and count those."""
+        if self.done is not None:
+            self.done.synchronize()
+        for completion, position, count, ranked in self.prompts:
+            completion.add_prompt_rankings(position, _rankings(ranked)[:count])
+        tokens, rankings, delivered = self.tokens.tolist(), self.ranked and _rankings(self.ranked), 0
+        for index, (completion, _, _, samples) in enumerate(self.rows):
+            if samples and completion.finish_reason is None:
+                completion.add_token(tokens[index], rankings[index] if rankings else None)
+                delivered += 1
+        return delivered
+
+
+def _rankings(ranked: _Ranked) -> list[Ranking]:
+    rows = zip(ranked[0].tolist(), ranked[1].tolist(), strict=True)
+    return [Ranking(logprobs[0], integers[0], logprobs[1:], integers[1:]) for logprobs, integers in rows]
+
+
+class Runner:
+    def __init__(self, model: Model, limits: Limits, device: torch.device, *, graphs: bool) -> None:
+        self.step = DeviceStep(model, limits, device)
+        self._limits, self._device = limits, device
+        self._transfers = Transfers(device)
+        self._stager = Stager(self.step, self._transfers)
+        self._run: Callable[[StepShape], Any] = self.step.run
+        self._rank: Callable[[int], Any] = self.step.rank
+        self._graphed: list[Graphed] = []
+        if graphs:
+            options = {"frozen": True, "borrow": True, "max_graphs": _MAX_GRAPHS}
+            self._graphed = [graphed(self.step.run, **options), graphed(self.step.rank, **options)]
+            self._run, self._rank = self._graphed
+        # On a CPU, a rehearsal would cost as much as the step that it prepares.
+        self._rehearses = graphs and device.type == "cuda"
+        self._rehearsed: set[StepShape] = set()
+        self._rehearsal_replays = 0
+
+    def graph_stats(self) -> GraphStats:
+        return sum((function.stats() for function in self._graphed), GraphStats())
+
+    @property
+    def replayed_steps(self) -> int:
+        return self._graphed[0].stats().replays - self._rehearsal_replays if self._graphed else 0
+
+    def close(self) -> None:
+        for function in self._graphed:
+            function.clear()
+
+    def launch(self, plan: Plan[Completion]) -> Launched:
+        scored = any(map(_prompt_positions, plan.rows))
+        exact = StepShape(plan.decode, plan.tokens, len(plan.rows), scored)
+        shape = buckets.pad(exact, self._limits.step_tokens, self._limits.slots)
+        with (
+            torch.inference_mode(),
+            torch.autocast(self._device.type, enabled=False),
+            self._transfers.on_stream(),
+        ):
+            if self._rehearses and shape not in self._rehearsed:
+                self._rehearse(shape)
+            self._stager.write(plan, shape)
+            tokens, hidden = self._run(shape)
+            launched = Launched(plan.rows, self._transfers.download(tokens))
+            if any(row.sequence.params.logprobs is not None for row in plan.rows):
+                launched.ranked = self._rank_logits(tokens)
+            if scored:
+                self._score_prompts(launched, hidden)
+            launched.done = self._transfers.mark()
+        return launched
+
+    def _rehearse(self, shape: StepShape) -> None:
+        """Have a new shape observed on padding rows, so that the first real step is already a replay."""
+        self._stager.write_padding()
+        before = self._graphed[0].stats().replays
+        self._run(shape)
+        self._rehearsal_replays += self._graphed[0].stats().replays - before
+        self._rehearsed.add(shape)
+
+    def _rank_logits(self, targets: Tensor) -> _Ranked:
+        self.step.targets[: len(targets)] = targets
+        logprobs, integers = self._rank(buckets.round_up(len(targets), len(self.step.targets)))
+        return self._transfers.download(logprobs), self._transfers.download(integers)
+
+    def _score_prompts(self, launched: Launched, hidden: Tensor) -> None:
+        """A few tokens at a time, in the logits that sampling has finished with."""
+        first = 0
+        for row in launched.rows:
+            positions, completion = _prompt_positions(row), row.sequence
+            for position in positions[::RANKED_AT_ONCE]:
+                targets = completion.token_ids[position : min(position + RANKED_AT_ONCE, positions.stop)]
+                predictor = first + position - 1 - row.start
+                count = len(targets)
+                self.step.model.write_logits(self.step.logits[:count], hidden[predictor : predictor + count])
+                launched.prompts.append(
+                    (completion, position, count, self._rank_logits(self._transfers.upload(targets)))
+                )
+            first += row.size
+
+
+def _prompt_positions(row: Row[Completion]) -> range:
+    """The prompt tokens that this row predicts and whose logprobs are still wanted."""
+    completion = row.sequence
+    if completion.prompt_logprobs is None:
+        return range(0)
+    first = max(row.start + 1, len(completion.prompt_logprobs))
+    return range(first, min(row.start + row.size + 1, completion.prompt_length))

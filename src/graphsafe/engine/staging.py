@@ -1,0 +1,77 @@
+"""Writes a plan to the device: the rows, the new pages, and what a new request needs for sampling."""
+
+import struct
+from collections import Counter
+
+import numpy as np
+
+from graphsafe.engine.buckets import StepShape
+from graphsafe.engine.completion import Completion
+from graphsafe.engine.params import GREEDY_BELOW
+from graphsafe.engine.scheduler import Plan
+from graphsafe.engine.step import DeviceStep
+from graphsafe.engine.transfers import Transfers
+from graphsafe.kernels.plan import FROM_DEVICE, Column
+from graphsafe.kernels.sampling import GENERATED, IN_PROMPT
+
+_OPTION_WORDS = len(Column) - Column.PROMPT_LENGTH
+
+
+class Stager:
+    def __init__(self, step: DeviceStep, transfers: Transfers) -> None:
+        self._step, self._transfers = step, transfers
+        self._options: dict[int, tuple[int, ...]] = {}  # By slot: the words from PROMPT_LENGTH on.
+        self._on_device: list[int] = []
+
+    def write_padding(self) -> None:
+        self._on_device = []
+        self._step.plan.zero_()
+
+    def write(self, plan: Plan[Completion], shape: StepShape) -> None:
+        for completion in plan.admitted:
+            self._admit(completion)
+        if plan.new_pages:
+            width = self._step.page_table.shape[1]
+            entries = [slot * width + index for slot, index, _ in plan.new_pages]
+            places, pages = self._transfers.upload(entries + [page for *_, page in plan.new_pages]).chunk(2)
+            self._step.page_table.view(-1)[places] = pages
+        words = self._words(plan, shape)
+        # Steady decoding takes positions and tokens from the device, so its plan does not change.
+        if words != self._on_device:
+            self._on_device = []
+            self._step.plan[: len(words)].copy_(self._transfers.stage(words), non_blocking=True)
+            self._on_device = words
+
+    def _words(self, plan: Plan[Completion], shape: StepShape) -> list[int]:
+        words: list[int] = []
+        tokens: list[int] = []
+        for completion, start, size, samples in plan.rows:
+            known = completion.token_ids[start : start + size]
+            words += (completion.slot, start if known else FROM_DEVICE, len(tokens), size, samples)
+            words += self._options[completion.slot]
+            tokens += known or (FROM_DEVICE,)
+        padding_row = [0] * len(Column)
+        padding_row[Column.FIRST] = len(tokens)
+        return (
+            words + padding_row * (shape.rows - len(plan.rows)) + tokens + [0] * (shape.tokens - len(tokens))
+        )
+
+    def _admit(self, completion: Completion) -> None:
+        params, slot = completion.params, completion.slot
+        penalties = (params.repetition_penalty, params.frequency_penalty, params.presence_penalty)
+        adjusted = bool(params.logit_bias) or penalties != (1, 0, 0)
+        top_k = params.top_k if params.top_k and 0 < params.top_k < self._step.model.vocab_size else 0
+        temperature = params.temperature if (params.temperature or 0) >= GREEDY_BELOW else 0
+        integers = (completion.prompt_length, top_k, adjusted, completion.seed)
+        packed = struct.pack("<3iQ6f", *integers, temperature, params.top_p, params.min_p, *penalties)
+        self._options[slot] = struct.unpack(f"<{_OPTION_WORDS}i", packed)
+        if not adjusted:
+            return
+        counts = Counter(dict.fromkeys(completion.token_ids[: completion.prompt_length], IN_PROMPT))
+        for token in completion.token_ids[completion.prompt_length :]:  # It has some if it was preempted.
+            counts[token] += GENERATED
+        upload = self._transfers.upload
+        self._step.occurrences[slot].zero_()[upload(list(counts))] = upload(list(counts.values()))
+        bias = self._step.bias[slot].zero_()
+        if params.logit_bias:
+            bias[upload(list(params.logit_bias))] = upload(list(params.logit_bias.values()), np.float32)

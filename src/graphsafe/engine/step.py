@@ -1,0 +1,80 @@
+"""What the device does in a step, and the tensors that it keeps from one step to the next."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from graphsafe.cache.allocator import pages_for
+from graphsafe.cache.state import allocate_state
+from graphsafe.engine.buckets import StepShape
+from graphsafe.engine.params import MAX_LOGPROBS
+from graphsafe.kernels.plan import Column, expand_plan
+from graphsafe.kernels.sampling import sample
+from graphsafe.layers.batch import Batch
+from graphsafe.models.model import Model
+
+RANKED_AT_ONCE = 32  # Rows. Ranking makes temporaries as wide as the vocabulary.
+
+
+@dataclass(frozen=True)
+class Limits:
+    pages: int
+    slots: int
+    step_tokens: int
+    max_length: int
+
+
+class DeviceStep:
+    """Nothing here is rebound after construction, which is why its graphs can be frozen."""
+
+    def __init__(self, model: Model, limits: Limits, device: torch.device) -> None:
+        def zeros(*shape: int) -> Tensor:
+            return torch.zeros(shape, dtype=torch.int32, device=device)
+
+        def by_token(rows: int, dtype: torch.dtype) -> Tensor:
+            return torch.empty(rows, model.vocab_size, dtype=dtype, device=device)
+
+        self.model = model
+        self.state = allocate_state(model.state, limits.pages, limits.slots, device)
+        self.plan = zeros(limits.slots * len(Column) + limits.step_tokens)  # Rows, then token ids.
+        self.logits = by_token(max(limits.slots, RANKED_AT_ONCE), torch.float32)
+        self.targets = zeros(len(self.logits))  # The token that `rank` rates in each row of the logits.
+        slots = limits.slots + 1
+        self.page_table = zeros(slots, min(pages_for(limits.max_length), limits.pages))
+        self.lengths, self.last_tokens = zeros(slots), zeros(slots)
+        self.bias, self.occurrences = by_token(slots, torch.float32), by_token(slots, torch.int32)
+
+    @staticmethod
+    def working_bytes(vocab_size: int, slots: int) -> int:
+        """The size of the three tables that are as wide as the vocabulary."""
+        return 3 * 4 * vocab_size * max(slots + 1, RANKED_AT_ONCE)
+
+    def run(self, shape: StepShape) -> tuple[Tensor, Tensor | None]:
+        """Carry out the plan. Returns each row's token, and every hidden state if those are kept."""
+        words = shape.rows * len(Column)
+        rows, staged_tokens = self.plan[:words].view(shape.rows, -1), self.plan[words : words + shape.tokens]
+        hidden = self.forward(shape, rows, staged_tokens)
+        logits = self.logits[: shape.rows]
+        tokens = sample(logits, rows, self.lengths, self.last_tokens, self.bias, self.occurrences)
+        return tokens, hidden if shape.keeps_hidden else None
+
+    def forward(self, shape: StepShape, rows: Tensor, staged_tokens: Tensor) -> Tensor:
+        expanded = expand_plan(rows, staged_tokens, self.lengths, self.last_tokens)
+        batch = Batch(shape.decode, *expanded, self.page_table, self.state)
+        hidden = self.model.forward(batch)
+        last = hidden if shape.decode else hidden.index_select(0, batch.last_tokens)
+        self.model.write_logits(self.logits[: shape.rows], last)
+        return hidden
+
+    def rank(self, rows: int) -> tuple[Tensor, Tensor]:
+        """Logprobs (the target's, then the best) and integers (the target's rank, then the best tokens)."""
+        logprobs, integers = [], []
+        parts = self.logits[:rows].split(RANKED_AT_ONCE), self.targets[:rows, None].split(RANKED_AT_ONCE)
+        for logits, targets in zip(*parts, strict=True):
+            scores = logits.log_softmax(1)
+            own = scores.gather(1, targets.long())
+            best, best_tokens = scores.topk(min(MAX_LOGPROBS, scores.shape[1]))
+            logprobs.append(torch.cat([own, best], 1))
+            integers.append(torch.cat([(scores > own).sum(1, keepdim=True) + 1, best_tokens], 1))
+        return torch.cat(logprobs), torch.cat(integers)

@@ -1,0 +1,36 @@
+"""Copies between host and device that never make the host wait."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+class Transfers:
+    """All of an engine's device work goes on one stream, whichever thread drives it.
+
+    Staging buffers come from torch's pinned allocator, which reuses one only after its copy has ended.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+
+    def on_stream(self) -> AbstractContextManager[object]:
+        return torch.cuda.stream(self._stream) if self._stream else nullcontext()
+
+    def stage(self, values: Sequence[float], dtype: type = np.int32) -> Tensor:
+        host = torch.from_numpy(np.array(values, dtype=dtype))
+        return host.pin_memory() if self._stream else host
+
+    def upload(self, values: Sequence[float], dtype: type = np.int32) -> Tensor:
+        return self.stage(values, dtype).to(self._device, non_blocking=True)
+
+    def download(self, tensor: Tensor) -> Tensor:
+        """A host copy that may be read once the next `mark` has been reached."""
+        return tensor.to("cpu", non_blocking=True, copy=True)
+
+    def mark(self) -> torch.cuda.Event | None:
+        return self._stream.record_event() if self._stream else None

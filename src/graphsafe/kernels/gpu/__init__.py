@@ -1,0 +1,1 @@
+"""The Triton forms of the operators. Importing any of these modules imports Triton."""

@@ -1,0 +1,76 @@
+"""`attend`: chooses the kernels and their settings from the shapes and the device."""
+
+import torch
+import triton
+from torch import Tensor
+
+from graphsafe.kernels.gpu.decode_attention import attend_one_token
+from graphsafe.kernels.gpu.heads import LOG2_E
+from graphsafe.kernels.gpu.launch import dependent, processors
+from graphsafe.kernels.gpu.prefill_attention import attend_tiles, store_tokens
+
+_MIN_DOT = 16  # The smallest side of a matrix that tl.dot takes.
+_MAX_SPLITS = 16
+_MAX_MERGED_VALUES = 8192  # The merging program holds all the splits' results in registers.
+_PROGRAMS_PER_PROCESSOR = 2
+_DECODE_TOKENS, _DECODE_WARPS, _DECODE_STAGES = 64, 4, 2
+_TILE_QUERIES, _TILE_TOKENS, _TILE_WARPS, _TILE_STAGES = 64, 64, 4, 2
+
+
+def attend(
+    qkv: Tensor,
+    plane: Tensor,
+    page_table: Tensor,
+    slots: Tensor,
+    positions: Tensor,
+    row_starts: Tensor,
+    turns: Tensor | None,
+    query_gain: Tensor | None,
+    key_gain: Tensor | None,
+    arrivals: Tensor,
+    eps: float,
+    window: int,
+    decode: bool,
+) -> Tensor:
+    _, _, page_tokens, kv_heads, width = plane.shape
+    tokens, group = len(qkv), qkv.shape[1] // (width * kv_heads) - 2
+    block, block_group = max(_MIN_DOT, triton.next_power_of_2(width)), triton.next_power_of_2(group)
+    out = qkv.new_empty(tokens, kv_heads * group * width)
+    cache = (plane[0], plane[1], page_table, page_table.stride(0), slots, positions)
+    turning = (turns, query_gain, key_gain)
+    common = {"KV_HEADS": kv_heads, "GROUP": group, "WIDTH": width, "BLOCK": block, "PAGE": page_tokens}
+    common |= dependent(qkv.device)
+    softmax = {"SCALE": width**-0.5 * LOG2_E, "WINDOW": window}
+    shrink = 1 if block * qkv.itemsize <= 256 else 2  # Wide heads would overflow shared memory.
+
+    if decode:
+        units = tokens * kv_heads
+        splits = _splits(units, block_group * block, qkv.device) if units <= len(arrivals) else 1
+        part_stride = triton.cdiv(splits * block_group * (block + 1), 16) * 16
+        parts = qkv.new_empty(units * part_stride if splits > 1 else 1, dtype=torch.float32)
+        attend_one_token[kv_heads, tokens, splits](
+            out, qkv, *cache, *turning, parts, arrivals, eps, **softmax, **common,
+            BLOCK_GROUP=max(_MIN_DOT, block_group), MERGE_GROUP=block_group,
+            BLOCK_TOKENS=_DECODE_TOKENS // shrink, SPLITS=splits, PART_STRIDE=part_stride,
+            num_warps=_DECODE_WARPS, num_stages=_DECODE_STAGES,
+        )  # fmt: skip
+        return out
+
+    store_tokens[(tokens,)](
+        out, qkv, *cache, *turning, eps, **common,
+        BLOCK_HEADS=triton.next_power_of_2(kv_heads * group), BLOCK_KV_HEADS=triton.next_power_of_2(kv_heads),
+    )  # fmt: skip
+    rows, block_queries = len(row_starts) - 1, max(_TILE_QUERIES // shrink, block_group)
+    tiles = tokens // (block_queries // group) + rows
+    attend_tiles[(tiles * kv_heads,)](
+        out, *cache, row_starts, rows, **softmax, **common,
+        BLOCK_QUERIES=block_queries, BLOCK_TOKENS=_TILE_TOKENS // shrink,
+        num_warps=_TILE_WARPS, num_stages=_TILE_STAGES,
+    )  # fmt: skip
+    return out
+
+
+def _splits(units: int, values_per_split: int, device: torch.device) -> int:
+    """Enough programs to fill the device. A power of two, which keeps the compiled variants few."""
+    room = _PROGRAMS_PER_PROCESSOR * processors(device) // units
+    return 1 << max(1, min(room, _MAX_SPLITS, _MAX_MERGED_VALUES // values_per_split)).bit_length() - 1

@@ -1,0 +1,101 @@
+"""Pieces that the decode and prefill attention kernels share. A head is WIDTH channels in a BLOCK."""
+
+import triton
+import triton.language as tl
+
+LOG2_E = 1.4426950408889634
+NO_SCORE = tl.constexpr(-1e30)  # Finite, so that a block with nothing visible yields zeros and not NaN.
+
+
+@triton.jit
+def load_turn(turn: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """For each channel, the factors of itself and of its partner."""
+    channels = tl.arange(0, BLOCK)
+    at = turn + 2 * (channels % (WIDTH // 2))
+    sin = tl.load(at + 1)
+    return tl.load(at), tl.where(channels < WIDTH // 2, -sin, sin)
+
+
+@triton.jit
+def load_heads(
+    first: tl.tensor,
+    gain: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    EPS: tl.constexpr,
+    HEADS: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
+    """Consecutive heads in float32, normed if there is a gain and turned if there is a cosine."""
+    heads, channels = tl.arange(0, BLOCK_HEADS)[:, None], tl.arange(0, BLOCK)[None, :]
+    live = (heads < HEADS) & (channels < WIDTH)
+    partners = tl.where(channels < WIDTH // 2, channels + WIDTH // 2, channels - WIDTH // 2)
+    partners = tl.max_contiguous(tl.multiple_of(partners, [1, _run(WIDTH)]), [1, _run(WIDTH)])
+    x = tl.load(first + heads * WIDTH + channels, mask=live, other=0.0).to(tl.float32)
+    if cos is not None:
+        partner = tl.load(first + heads * WIDTH + partners, mask=live, other=0.0).to(tl.float32)
+    if gain is not None:
+        scale = tl.rsqrt(tl.sum(x * x, 1) / WIDTH + EPS)[:, None]
+        x *= scale * tl.load(gain + channels, mask=channels < WIDTH, other=0.0).to(tl.float32)
+        if cos is not None:
+            partner *= scale * tl.load(gain + partners, mask=channels < WIDTH, other=0.0).to(tl.float32)
+    if cos is not None:
+        x = x * cos[None, :] + partner * sin[None, :]
+    return x
+
+
+@triton.constexpr_function
+def _run(width: int) -> int:
+    """The longest aligned run of channels that cannot straddle the two halves of a head."""
+    half = width // 2
+    return half & -half
+
+
+@triton.jit
+def cache_offsets(
+    pages: tl.tensor, positions: tl.tensor, live: tl.tensor, TOKEN_STRIDE: tl.constexpr, PAGE: tl.constexpr
+) -> tl.tensor:
+    """Where these positions begin in a plane. In 64 bits: a plane may hold more than 2^31 elements."""
+    page = tl.load(pages + positions // PAGE, mask=live, other=0).to(tl.int64)
+    return (page * PAGE + positions % PAGE) * TOKEN_STRIDE
+
+
+@triton.jit
+def load_cached(
+    keys: tl.tensor,
+    values: tl.tensor,
+    pages: tl.tensor,
+    positions: tl.tensor,
+    end: tl.tensor,
+    TOKEN_STRIDE: tl.constexpr,
+    PAGE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """One head's keys and values. Those from `end` on are zeros, whatever the pages hold."""
+    channels = tl.arange(0, BLOCK)[None, :]
+    at = cache_offsets(pages, positions, positions < end, TOKEN_STRIDE, PAGE)[:, None] + channels
+    live = (positions < end)[:, None] & (channels < WIDTH)
+    return tl.load(keys + at, mask=live, other=0.0), tl.load(values + at, mask=live, other=0.0)
+
+
+@triton.jit
+def absorb(
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    visible: tl.tensor,
+    top: tl.tensor,
+    total: tl.tensor,
+    weighted: tl.tensor,
+    SCALE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Add a block of keys to a running softmax, whose scores are in base 2."""
+    scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * SCALE
+    scores = tl.where(visible, scores, -float("inf"))
+    new_top = tl.maximum(top, tl.max(scores, 1))
+    weights, fade = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
+    weighted = tl.dot(weights.to(values.dtype), values, weighted * fade[:, None], input_precision="ieee")
+    return new_top, total * fade + tl.sum(weights, 1), weighted

@@ -1,0 +1,189 @@
+"""`project`: one fused matrix-vector kernel for a single row, cuBLAS between two small kernels for more."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from graphsafe.kernels.gpu.launch import dependent, let_next_start, wait_for_previous
+
+_TILE_BYTES = 16 << 10  # The weights that one program holds in registers while it waits.
+_MAX_TILE_BYTES = 32 << 10
+_ACTIVATION_BLOCK = 1024
+
+
+@triton.jit
+def _activate(y: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    if ACTIVATION == "silu":
+        y = y * tl.sigmoid(y)
+    elif ACTIVATION == "relu":
+        y = tl.maximum(y, 0.0)
+    elif ACTIVATION == "gelu":
+        y = 0.5 * y * (1 + tl.erf(y * 0.7071067811865476))
+    elif ACTIVATION == "gelu_tanh":
+        y = y * tl.sigmoid(1.5957691216057308 * (y + 0.044715 * y * y * y))
+    return y
+
+
+@triton.jit
+def _weights(tile: tl.tensor, live: tl.tensor) -> tl.tensor:
+    # Each weight is read once a step, so it should not push activations or keys out of the cache.
+    return tl.load(tile, mask=live[None, :], other=0.0, eviction_policy="evict_first")
+
+
+@triton.jit
+def _matrix_vector(
+    out: tl.tensor,
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    gain: tl.tensor,
+    EPS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    BLOCK_OUTPUTS: tl.constexpr,
+    BLOCK_INPUTS: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
+    ACCUMULATE: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    let_next_start(DEPENDENT)
+    outputs = tl.program_id(0) * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)
+    rows = outputs if OUTPUTS % BLOCK_OUTPUTS == 0 else tl.minimum(outputs, OUTPUTS - 1)
+    columns = tl.arange(0, BLOCK_INPUTS)
+    tile = weight + rows[:, None].to(tl.int64) * INPUTS + columns[None, :]
+    y = tl.zeros([BLOCK_OUTPUTS], tl.float32)
+    up = tl.zeros([BLOCK_OUTPUTS], tl.float32)
+    squares = 0.0
+    for start in tl.static_range(0, INPUTS, BLOCK_INPUTS):
+        live = start + columns < INPUTS
+        weights = _weights(tile + start, live)
+        if GATED:
+            up_weights = _weights(tile + start + OUTPUTS * INPUTS, live)
+        if gain is not None:
+            gains = tl.load(gain + start + columns, mask=live, other=0.0)
+        if start == 0:
+            wait_for_previous(DEPENDENT)
+        inputs = tl.load(x + start + columns, mask=live, other=0.0).to(tl.float32)
+        if gain is not None:
+            squares += tl.sum(inputs * inputs)
+            inputs *= gains.to(tl.float32)
+        y += tl.sum(weights.to(tl.float32) * inputs[None, :], 1)
+        if GATED:
+            up += tl.sum(up_weights.to(tl.float32) * inputs[None, :], 1)
+    if gain is not None:
+        scale = tl.rsqrt(squares / INPUTS + EPS)
+        y *= scale
+        up *= scale
+    if bias is not None:
+        y += tl.load(bias + rows).to(tl.float32)
+        if GATED:
+            up += tl.load(bias + OUTPUTS + rows).to(tl.float32)
+    y = _activate(y, ACTIVATION)
+    if GATED:
+        y *= up
+    if ACCUMULATE:
+        y += tl.load(out + rows).to(tl.float32)
+    tl.store(out + outputs, y, mask=outputs < OUTPUTS)
+
+
+@triton.jit
+def _rms_norm(
+    out: tl.tensor,
+    x: tl.tensor,
+    gain: tl.tensor,
+    EPS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    let_next_start(DEPENDENT)
+    columns = tl.arange(0, BLOCK)
+    live = columns < WIDTH
+    at = tl.program_id(0).to(tl.int64) * WIDTH + columns
+    gains = tl.load(gain + columns, mask=live, other=0.0).to(tl.float32)
+    wait_for_previous(DEPENDENT)
+    row = tl.load(x + at, mask=live, other=0.0).to(tl.float32)
+    tl.store(out + at, row * tl.rsqrt(tl.sum(row * row) / WIDTH + EPS) * gains, mask=live)
+
+
+@triton.jit
+def _finish(
+    out: tl.tensor,
+    product: tl.tensor,
+    bias: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
+    ACCUMULATE: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    let_next_start(DEPENDENT)
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    live = columns < OUTPUTS
+    source = product + row * (2 * OUTPUTS if GATED else OUTPUTS) + columns
+    wait_for_previous(DEPENDENT)
+    y = tl.load(source, mask=live, other=0.0).to(tl.float32)
+    if bias is not None:
+        y += tl.load(bias + columns, mask=live, other=0.0).to(tl.float32)
+    y = _activate(y, ACTIVATION)
+    if GATED:
+        up = tl.load(source + OUTPUTS, mask=live, other=0.0).to(tl.float32)
+        if bias is not None:
+            up += tl.load(bias + OUTPUTS + columns, mask=live, other=0.0).to(tl.float32)
+        y *= up
+    if ACCUMULATE:
+        y += tl.load(out + row * OUTPUTS + columns, mask=live, other=0.0).to(tl.float32)
+    tl.store(out + row * OUTPUTS + columns, y, mask=live)
+
+
+def project(
+    out: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    gain: Tensor | None,
+    eps: float,
+    activation: str,
+    accumulate: bool,
+) -> None:
+    (rows, inputs), outputs = x.shape, out.shape[1]
+    gated, launch = len(weight) != outputs, dependent(x.device)
+    epilogue = {"ACTIVATION": activation, "GATED": gated, "ACCUMULATE": accumulate}
+    if rows == 1:
+        column_bytes = weight.itemsize * (2 if gated else 1)
+        block_inputs = min(triton.next_power_of_2(inputs), _MAX_TILE_BYTES // column_bytes)
+        block_outputs = max(1, _TILE_BYTES // column_bytes // block_inputs)
+        _matrix_vector[(triton.cdiv(outputs, block_outputs),)](
+            out,
+            x,
+            weight,
+            bias,
+            gain,
+            eps,
+            outputs,
+            inputs,
+            block_outputs,
+            block_inputs,
+            **epilogue,
+            **launch,
+        )
+        return
+    if gain is not None:
+        block, normed = triton.next_power_of_2(inputs), torch.empty_like(x)
+        _rms_norm[(rows,)](normed, x, gain, eps, inputs, block, num_warps=4 if block <= 4096 else 8, **launch)
+        x = normed
+    if gated or activation != "none" or (bias is not None and (accumulate or out.dtype != x.dtype)):
+        grid = (rows, triton.cdiv(outputs, _ACTIVATION_BLOCK))
+        _finish[grid](out, x @ weight.T, bias, outputs, _ACTIVATION_BLOCK, **epilogue, **launch)
+    elif accumulate:
+        out.addmm_(x, weight.T)
+    elif bias is not None:
+        torch.addmm(bias, x, weight.T, out=out)
+    elif out.dtype != x.dtype:
+        torch.mm(x, weight.T, out.dtype, out=out)
+    else:
+        torch.mm(x, weight.T, out=out)

@@ -1,0 +1,133 @@
+"""Attention for rows of any length: one kernel stores the new tokens, and a second attends over pages."""
+
+import triton
+import triton.language as tl
+
+from graphsafe.kernels.gpu.heads import NO_SCORE, absorb, cache_offsets, load_cached, load_heads, load_turn
+from graphsafe.kernels.gpu.launch import let_next_start, wait_for_previous
+
+
+@triton.jit(do_not_specialize=["table_stride"])
+def store_tokens(
+    out: tl.tensor,
+    qkv: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    page_table: tl.tensor,
+    table_stride: tl.tensor,
+    slots: tl.tensor,
+    positions: tl.tensor,
+    turns: tl.tensor,
+    query_gain: tl.tensor,
+    key_gain: tl.tensor,
+    EPS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PAGE: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK_KV_HEADS: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    """Cache each token's key and value, and leave its finished queries in `out`."""
+    let_next_start(DEPENDENT)
+    TOKEN_STRIDE: tl.constexpr = KV_HEADS * WIDTH
+    index = tl.program_id(0).to(tl.int64)
+    position = tl.load(positions + index)
+    pages = page_table + tl.load(slots + index).to(tl.int64) * table_stride
+    at = cache_offsets(pages, position, position >= 0, TOKEN_STRIDE, PAGE)
+    cos, sin = None, None
+    if turns is not None:
+        cos, sin = load_turn(turns + index * WIDTH, WIDTH, BLOCK)
+    wait_for_previous(DEPENDENT)
+
+    token = qkv + index * (GROUP + 2) * TOKEN_STRIDE
+    key_heads = token + GROUP * TOKEN_STRIDE
+    queries = load_heads(token, query_gain, cos, sin, EPS, KV_HEADS * GROUP, BLOCK_HEADS, WIDTH, BLOCK)
+    key = load_heads(key_heads, key_gain, cos, sin, EPS, KV_HEADS, BLOCK_KV_HEADS, WIDTH, BLOCK)
+    value = load_heads(
+        key_heads + TOKEN_STRIDE, None, None, None, EPS, KV_HEADS, BLOCK_KV_HEADS, WIDTH, BLOCK
+    )
+    channels = tl.arange(0, BLOCK)[None, :]
+    heads, kv_heads = tl.arange(0, BLOCK_HEADS)[:, None], tl.arange(0, BLOCK_KV_HEADS)[:, None]
+    live = (heads < KV_HEADS * GROUP) & (channels < WIDTH)
+    tl.store(out + index * GROUP * TOKEN_STRIDE + heads * WIDTH + channels, queries, mask=live)
+    kv_live = (kv_heads < KV_HEADS) & (channels < WIDTH)
+    tl.store(keys + at + kv_heads * WIDTH + channels, key, mask=kv_live)
+    tl.store(values + at + kv_heads * WIDTH + channels, value, mask=kv_live)
+
+
+@triton.jit
+def _find_row(
+    row_starts: tl.tensor, rows: tl.tensor, tile: tl.tensor, TILE_TOKENS: tl.constexpr
+) -> tl.tensor:
+    """Row r's tiles are numbered from `row_starts[r] // TILE_TOKENS + r`, which leaves room for them all."""
+    begun = 0
+    for start in range(0, rows, 256):
+        each = start + tl.arange(0, 256)
+        first_tiles = tl.load(row_starts + each, mask=each < rows, other=0) // TILE_TOKENS + each
+        begun += tl.sum(((first_tiles <= tile) & (each < rows)).to(tl.int32))
+    return begun - 1
+
+
+@triton.jit(do_not_specialize=["table_stride", "rows"])
+def attend_tiles(
+    out: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    page_table: tl.tensor,
+    table_stride: tl.tensor,
+    slots: tl.tensor,
+    positions: tl.tensor,
+    row_starts: tl.tensor,
+    rows: tl.tensor,
+    SCALE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PAGE: tl.constexpr,
+    BLOCK_QUERIES: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    """Replace the queries in `out` by their results. A tile is a few tokens times the heads of one group."""
+    let_next_start(DEPENDENT)
+    wait_for_previous(DEPENDENT)
+    TOKEN_STRIDE: tl.constexpr = KV_HEADS * WIDTH
+    TILE_TOKENS: tl.constexpr = BLOCK_QUERIES // GROUP
+    # Later tiles see more keys, so they go first.
+    kv_head, tile = tl.program_id(0) % KV_HEADS, (tl.num_programs(0) - 1 - tl.program_id(0)) // KV_HEADS
+    row = _find_row(row_starts, rows, tile, TILE_TOKENS)
+    row_start, row_end = tl.load(row_starts + row), tl.load(row_starts + row + 1)
+    first_token = row_start + (tile - row_start // TILE_TOKENS - row) * TILE_TOKENS
+    if first_token >= row_end:
+        return
+
+    count = tl.minimum(row_end - first_token, TILE_TOKENS)
+    first_position = tl.load(positions + first_token)
+    pages = page_table + tl.load(slots + first_token).to(tl.int64) * table_stride
+    lanes, channels = tl.arange(0, BLOCK_QUERIES), tl.arange(0, BLOCK)[None, :]
+    heads = (first_token + lanes // GROUP).to(tl.int64) * KV_HEADS * GROUP + kv_head * GROUP + lanes % GROUP
+    at = out + heads[:, None] * WIDTH + channels
+    live = (lanes // GROUP < count)[:, None] & (channels < WIDTH)
+    queries = tl.load(at, mask=live, other=0.0)
+    own_positions = (first_position + tl.minimum(lanes // GROUP, count - 1))[:, None]
+
+    keys += kv_head * WIDTH
+    values += kv_head * WIDTH
+    top = tl.full([BLOCK_QUERIES], NO_SCORE, tl.float32)
+    total = tl.zeros([BLOCK_QUERIES], tl.float32)
+    weighted = tl.zeros([BLOCK_QUERIES, BLOCK], tl.float32)
+    first = tl.maximum(first_position - WINDOW + 1, 0) if WINDOW else 0
+    end = first_position + count
+    for start in range(first, end, BLOCK_TOKENS):
+        seen = start + tl.arange(0, BLOCK_TOKENS)
+        some_keys, some_values = load_cached(keys, values, pages, seen, end, TOKEN_STRIDE, PAGE, WIDTH, BLOCK)
+        visible = seen[None, :] <= own_positions
+        if WINDOW:
+            visible &= seen[None, :] > own_positions - WINDOW
+        top, total, weighted = absorb(queries, some_keys, some_values, visible, top, total, weighted, SCALE)
+    tl.store(at, weighted / total[:, None], mask=live)

@@ -1,0 +1,81 @@
+"""Chooses each row's next token, with every option read from the device.
+
+The choice is the largest of `score / temperature + Gumbel noise` among the tokens that pass the filters.
+The noise is a hash of the seed, the position and the token, so a row cannot feel its neighbours.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from graphsafe.kernels.plan import Column
+from graphsafe.kernels.registry import operator
+
+# `occurrences` holds IN_PROMPT if the prompt has the token, plus GENERATED for each time it was chosen.
+IN_PROMPT, GENERATED = 1, 2
+MIX_FIRST, MIX_SECOND = 0x85EBCA6B, 0xC2B2AE35  # The multipliers of MurmurHash3's finalizer.
+
+
+@operator(writes=("last_tokens", "occurrences"))
+def sample(
+    logits: Tensor, rows: Tensor, lengths: Tensor, last_tokens: Tensor, bias: Tensor, occurrences: Tensor
+) -> Tensor:
+    """The int32 token of each row that samples, which also goes to its slot; 0 for the others.
+
+    logits: float32 [rows, vocabulary]. bias, occurrences: [slots, vocabulary], read only if ADJUSTED.
+    """
+    tokens = torch.zeros(len(rows), dtype=torch.int32, device=rows.device)
+    for index, (words, reals) in enumerate(
+        zip(rows.tolist(), rows.view(torch.float32).tolist(), strict=True)
+    ):
+        if not words[Column.SAMPLES]:
+            continue
+        slot, scores = words[Column.SLOT], logits[index]
+        if words[Column.ADJUSTED]:
+            scores = _penalized(scores + bias[slot], occurrences[slot], reals)
+        if reals[Column.TEMPERATURE] > 0:
+            scores = _filtered(scores / reals[Column.TEMPERATURE], words[Column.TOP_K], reals)
+            noise = _gumbel(words[Column.SEED_LOW], words[Column.SEED_HIGH], int(lengths[slot]), len(scores))
+            scores = scores + torch.from_numpy(noise).to(scores.device)
+        tokens[index] = last_tokens[slot] = token = scores.argmax()
+        if words[Column.ADJUSTED]:
+            occurrences[slot, token] += GENERATED
+    return tokens
+
+
+def _penalized(scores: Tensor, occurrences: Tensor, options: Sequence[float]) -> Tensor:
+    repetition, generated = options[Column.REPETITION], occurrences // GENERATED
+    scores = torch.where(
+        occurrences > 0, torch.where(scores > 0, scores / repetition, scores * repetition), scores
+    )
+    return scores - options[Column.FREQUENCY] * generated - options[Column.PRESENCE] * (generated > 0)
+
+
+def _filtered(scores: Tensor, top_k: int, options: Sequence[float]) -> Tensor:
+    """Top-k, then top-p, then min-p. Tokens that tie with one that passes also pass."""
+    if top_k:
+        scores = scores.masked_fill(scores < scores.topk(top_k).values[-1], -torch.inf)
+    if options[Column.TOP_P] < 1:
+        ranked = scores.topk(max(1, int((scores > -torch.inf).sum()))).values
+        short_of_p = int((ranked.double().softmax(0).cumsum(0) < options[Column.TOP_P]).sum())
+        scores = scores.masked_fill(scores < ranked[min(short_of_p, len(ranked) - 1)], -torch.inf)
+    if options[Column.MIN_P] > 0:
+        scores = scores.masked_fill((scores - scores.max()).exp() < options[Column.MIN_P], -torch.inf)
+    return scores
+
+
+def _mix(x: np.ndarray) -> np.ndarray:
+    x = (x ^ (x >> 16)) * np.uint32(MIX_FIRST)
+    x = (x ^ (x >> 13)) * np.uint32(MIX_SECOND)
+    return x ^ (x >> 16)
+
+
+def _gumbel(seed_low: int, seed_high: int, position: int, size: int) -> np.ndarray:
+    low, high, at = np.array([[seed_low], [seed_high], [position]], dtype=np.int32).view(np.uint32)
+    first_key = _mix(low + _mix(at))
+    second_key = _mix(high ^ _mix(at + low))
+    bits = _mix(_mix(np.arange(size, dtype=np.uint32) ^ first_key) + second_key)
+    uniform = np.minimum((bits + 0.5) * 2.0**-32, 1 - 2.0**-24)
+    return -np.log(-np.log1p(-uniform)).astype(np.float32)

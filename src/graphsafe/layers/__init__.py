@@ -1,0 +1,1 @@
+"""The blocks that model families share. They hold weights; all that changes arrives in a `Batch`."""

@@ -1,0 +1,42 @@
+"""Grouped-query attention over a paged plane."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from graphsafe.kernels.attention import attend
+from graphsafe.layers.batch import Batch
+from graphsafe.layers.linear import Linear, RMSNorm
+
+_SPLIT_COUNTERS = 512  # Contexts are split only while rows times KV heads is too few to fill the device.
+
+
+@dataclass(eq=False)
+class Attention:
+    qkv: Linear
+    out: Linear
+    query_norm: RMSNorm | None = None
+    key_norm: RMSNorm | None = None
+    window: int | None = None
+
+    def __post_init__(self) -> None:
+        self._arrivals = torch.zeros(_SPLIT_COUNTERS, dtype=torch.int32, device=self.qkv.weight.device)
+
+    def add_to(self, stream: Tensor, batch: Batch, plane: Tensor, turns: Tensor | None = None) -> Tensor:
+        gains = [norm.gain if norm else None for norm in (self.query_norm, self.key_norm)]
+        eps = self.query_norm.eps if self.query_norm else 0.0
+        rows = batch.page_table, batch.slots, batch.positions, batch.row_starts
+        heads = attend(
+            self.qkv(stream),
+            plane,
+            *rows,
+            turns,
+            gains[0],
+            gains[1],
+            self._arrivals,
+            eps,
+            self.window or 0,
+            batch.decode,
+        )
+        return self.out.write(stream, heads, accumulate=True)

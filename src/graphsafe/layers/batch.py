@@ -1,0 +1,25 @@
+"""The explicit input of a step."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """Rows of one or more tokens, laid end to end and padded. The vectors are int32, on the device.
+
+    A row has no state yet exactly when its first position is 0, so kernels can tell without the host.
+    Padding tokens have position 0 and the reserved slot 0; padding rows are empty.
+    """
+
+    decode: bool  # Every row adds one token to state that exists. Never inferred from a shape.
+    token_ids: Tensor
+    positions: Tensor
+    slots: Tensor  # By token: its request's index into `page_table` and into state that is kept by slot.
+    spans: Tensor  # By token: the length of its sequence when it is first seen, which some RoPEs depend on.
+    row_starts: Tensor  # By row: the index of its first token. A last entry holds the total.
+    last_tokens: Tensor  # By row: the index of its last token.
+    page_table: Tensor
+    state: Sequence[Tensor]  # One tensor for each spec that the model declared.

@@ -1,0 +1,56 @@
+"""Projections, and the norms that go before them."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+from torch.nn import functional
+
+from graphsafe.kernels.linear import project
+
+
+@dataclass(frozen=True, eq=False)
+class RMSNorm:
+    """Only ever applied inside the kernel that consumes it."""
+
+    gain: Tensor
+    eps: float
+
+
+@dataclass(frozen=True, eq=False)
+class LayerNorm:
+    gain: Tensor | None
+    bias: Tensor | None
+    eps: float
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return functional.layer_norm(x, x.shape[1:], self.gain, self.bias, self.eps)
+
+
+@dataclass(frozen=True, eq=False)
+class Linear:
+    """`activation(norm(x) @ weight.T + bias)`. If gated, the activated first half multiplies the second."""
+
+    weight: Tensor
+    bias: Tensor | None = None
+    norm: RMSNorm | LayerNorm | None = None
+    activation: str = "none"
+    gated: bool = False
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.write(x.new_empty(len(x), len(self.weight) // (2 if self.gated else 1)), x)
+
+    def write(self, out: Tensor, x: Tensor, *, accumulate: bool = False) -> Tensor:
+        gain, eps = (self.norm.gain, self.norm.eps) if isinstance(self.norm, RMSNorm) else (None, 0.0)
+        if isinstance(self.norm, LayerNorm):
+            x = self.norm(x)
+        project(out, x, self.weight, self.bias, gain, eps, self.activation, accumulate)
+        return out
+
+
+@dataclass(frozen=True, eq=False)
+class MLP:
+    up: Linear
+    down: Linear
+
+    def add_to(self, stream: Tensor) -> Tensor:
+        return self.down.write(stream, self.up(stream), accumulate=True)

@@ -1,0 +1,49 @@
+"""Rotary position embeddings. A step computes the angles of its own tokens, so there is no table."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from graphsafe.layers.batch import Batch
+
+
+@dataclass(frozen=True, eq=False)
+class Rope:
+    frequencies: Tensor  # float32 [head_width / 2]
+    magnitude: Tensor  # float32 []
+
+    def turns(self, batch: Batch) -> Tensor:
+        """[tokens, head_width / 2, 2]: cosines and sines.
+
+        Attention reads them early, so compute them before an ordinary launch such as the embedding.
+        """
+        angles = batch.positions[:, None] * self._frequencies(batch.spans[:, None])
+        return torch.view_as_real(torch.polar(self.magnitude, angles))
+
+    def _frequencies(self, spans: Tensor) -> Tensor:
+        return self.frequencies
+
+
+@dataclass(frozen=True, eq=False)
+class LongRope(Rope):
+    """Switches to other frequencies once the sequence outgrows the trained length."""
+
+    long_frequencies: Tensor
+    trained_length: int
+
+    def _frequencies(self, spans: Tensor) -> Tensor:
+        return torch.where(spans > self.trained_length, self.long_frequencies, self.frequencies)
+
+
+@dataclass(frozen=True, eq=False)
+class DynamicRope(Rope):
+    """Dynamic NTK scaling: past the trained length, the base grows with the sequence."""
+
+    factor: float
+    trained_length: int
+
+    def _frequencies(self, spans: Tensor) -> Tensor:
+        growth = 1 + self.factor * (spans - self.trained_length).clamp(min=0).float() / self.trained_length
+        pairs = len(self.frequencies)
+        return self.frequencies * growth ** (torch.arange(pairs, device=spans.device).float() / (1 - pairs))

@@ -1,0 +1,37 @@
+"""A checkpoint: its settings at once, and its model on request."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from graphsafe.errors import CheckpointError
+from graphsafe.models.config import parse_config, read_json
+from graphsafe.models.families import FAMILIES
+from graphsafe.models.model import Model
+from graphsafe.models.source import Source
+from graphsafe.models.tensor_files import open_tensors
+from graphsafe.models.weights import Weights
+
+
+class Checkpoint:
+    def __init__(self, model: str | os.PathLike[str]) -> None:
+        self._source = Source(model)
+        self.folder = self._source.folder
+        self.raw_config = read_json(self.folder / "config.json")
+        self.config = parse_config(self.raw_config, FAMILIES)
+        generation = self.folder / "generation_config.json"
+        self.generation_config: dict[str, Any] = read_json(generation) if generation.exists() else {}
+
+    def build(self, dtype: torch.dtype, device: torch.device, *, dummy: bool) -> tuple[Model, Weights]:
+        """The model with every tensor checked and allocated. `Weights.fill` makes it usable."""
+        weights = Weights(None if dummy else open_tensors(self._source.fetch_weights()), dtype, device)
+        family: Callable[[Any, Weights], Model] = FAMILIES[
+            self.raw_config.get("model_type") or self.config.model_type
+        ]
+        try:
+            return family(self.config, weights), weights
+        except torch.OutOfMemoryError:
+            placed = f"{weights.nbytes / 2**30:.1f} GiB"
+            raise CheckpointError(f"the weights do not fit on {device}: it was full after {placed}") from None

@@ -1,0 +1,27 @@
+"""What the engine needs from a model."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from torch import Tensor
+
+from graphsafe.cache.state import StateSpec
+from graphsafe.layers.batch import Batch
+
+
+class Model(Protocol):
+    @property
+    def state(self) -> Sequence[StateSpec]:
+        """What its layers remember. `Batch.state` holds the tensors, in this order."""
+
+    @property
+    def vocab_size(self) -> int: ...
+
+    @property
+    def context_length(self) -> int: ...
+
+    def forward(self, batch: Batch) -> Tensor:
+        """The last hidden state of every token."""
+
+    def write_logits(self, out: Tensor, hidden: Tensor) -> None:
+        """Fill float32 [rows, vocab_size] from some of the rows that `forward` returned."""
