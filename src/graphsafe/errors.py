@@ -4,6 +4,9 @@ import numbers
 import reprlib
 from collections.abc import Collection
 
+_BRIEF = reprlib.Repr()
+_BRIEF.maxstring = _BRIEF.maxother = 80
+
 
 class InputError(ValueError):
     """An argument, prompt or file that cannot be used. The message names the cause."""
@@ -11,6 +14,13 @@ class InputError(ValueError):
 
 class CheckpointError(InputError):
     """A model that cannot be found or loaded."""
+
+
+class PromptError(InputError):
+    """Says which of several prompts is at fault."""
+
+    index: int
+    cause: str
 
 
 class HazardError(RuntimeError):
@@ -26,7 +36,7 @@ class HazardError(RuntimeError):
 
 def brief(value: object) -> str:
     """A user's value for an error message: quoted, on one line and short."""
-    return reprlib.repr(value)
+    return _BRIEF.repr(value)
 
 
 def first_line(error: BaseException) -> str:

@@ -64,11 +64,10 @@ class Completion(Sequence):
 
     def check_finished(self) -> None:
         last = self.token_ids[-1]
+        reason = "length" if len(self.token_ids) >= self.max_length else None
         if self._ends_on_token():
             self._stop_reason = last if last in self._stop_tokens else None
             reason = "stop"
-        else:
-            reason = "length" if len(self.token_ids) >= self.max_length else None
         if (
             self.params.stop
             and (detokenizer := self._read_text(final=reason is not None))

@@ -1,7 +1,8 @@
 """Tokens to text, a few at a time, with stop strings."""
 
-import os
 from collections.abc import Sequence
+from itertools import takewhile
+from operator import eq
 
 from graphsafe.engine.params import SamplingParams
 from graphsafe.engine.tokenizer import Tokenizer
@@ -31,7 +32,7 @@ class Detokenizer:
             return
         known = self._decode(token_ids[self._context : self._read])
         whole = self._decode(token_ids[self._context : end])
-        fresh = whole[len(os.path.commonprefix([known, whole])) :]
+        fresh = whole[sum(takewhile(bool, map(eq, known, whole))) :]
         complete = fresh if final else fresh.rstrip(_UNFINISHED)
         searched = len(self.text)
         self.text += complete[self._partial :]

@@ -40,7 +40,7 @@ class Loop:
         self._cancelled.extend(completion for completion in completions if completion.finish_reason is None)
 
     def advance(self, read: Callable[[], Result]) -> Result:
-        """Launch the next step, take in the results of the one before it, and call `read` on a quiet engine."""
+        """Launch the next step, take in the results of the one before, and call `read` under the lock."""
         with self._lock:
             try:
                 self._take_requests()

@@ -87,8 +87,8 @@ def cache_pages(
         sizes = (weight_bytes, wanted * page_bytes, fixed + _GRAPH_RESERVE_BYTES, allowed + weight_bytes)
         weights, cache, working, budget = (f"{size / 2**30:.2f} GiB" for size in sizes)
         raise InputError(
-            f"the weights ({weights}), a cache of {wanted * PAGE_TOKENS:,} tokens ({cache}) and working memory "
-            f"({working}) do not fit in the {budget} available on {device}; lower kv_cache_tokens or "
+            f"the weights ({weights}), a cache of {wanted * PAGE_TOKENS:,} tokens ({cache}) and working "
+            f"memory ({working}) do not fit in the {budget} available on {device}; lower kv_cache_tokens or "
             "max_num_seqs, or raise gpu_memory_utilization"
         )
     return pages

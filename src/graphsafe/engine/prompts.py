@@ -16,13 +16,6 @@ class Prompt(NamedTuple):
     token_ids: list[int]
 
 
-class PromptError(InputError):
-    """Says which of several prompts is at fault."""
-
-    index: int
-    cause: str
-
-
 def is_conversation(value: object) -> bool:
     return (
         isinstance(value, (list, tuple))
@@ -72,7 +65,7 @@ def read_prompt(prompt: object, tokenizer: Tokenizer | None, vocab_size: int, ma
     for token in ids:
         if type(token) is not int and (isinstance(token, bool) or not isinstance(token, numbers.Integral)):
             raise InputError(f"token ids must be integers, not {brief(token)}")
-        if not 0 <= token < vocab_size:
+        if not 0 <= int(token) < vocab_size:
             raise InputError(
                 f"token id {token} is out of range: the vocabulary has ids 0 to {vocab_size - 1}"
             )

@@ -11,9 +11,9 @@ from graphsafe.engine.completion import Completion
 from graphsafe.engine.defaults import Defaults
 from graphsafe.engine.outputs import RequestOutput
 from graphsafe.engine.params import SamplingParams, resolve
-from graphsafe.engine.prompts import Prompt, PromptError, read_prompt
+from graphsafe.engine.prompts import Prompt, read_prompt
 from graphsafe.engine.tokenizer import Tokenizer
-from graphsafe.errors import InputError
+from graphsafe.errors import InputError, PromptError
 
 
 class Request(NamedTuple):
@@ -76,8 +76,9 @@ class Reception:
         length = min(wanted, self.max_length)
         if length > holdable:
             raise InputError(
-                f"the request can never fit: {prompt_tokens:,} prompt tokens and {length - prompt_tokens:,} new "
-                f"ones, in a cache of {self.cache_tokens:,}; raise kv_cache_tokens or lower max_tokens"
+                f"the request can never fit: {prompt_tokens:,} prompt tokens and "
+                f"{length - prompt_tokens:,} new ones, in a cache of {self.cache_tokens:,}; "
+                "raise kv_cache_tokens or lower max_tokens"
             )
         return length
 

@@ -1,7 +1,6 @@
 """A checkpoint: its settings at once, and its model on request."""
 
 import os
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -27,11 +26,8 @@ class Checkpoint:
     def build(self, dtype: torch.dtype, device: torch.device, *, dummy: bool) -> tuple[Model, Weights]:
         """The model with every tensor checked and allocated. `Weights.fill` makes it usable."""
         weights = Weights(None if dummy else open_tensors(self._source.fetch_weights()), dtype, device)
-        family: Callable[[Any, Weights], Model] = FAMILIES[
-            self.raw_config.get("model_type") or self.config.model_type
-        ]
         try:
-            return family(self.config, weights), weights
+            return FAMILIES[self.config.model_type](self.config, weights), weights
         except torch.OutOfMemoryError:
             placed = f"{weights.nbytes / 2**30:.1f} GiB"
             raise CheckpointError(f"the weights do not fit on {device}: it was full after {placed}") from None

@@ -36,7 +36,7 @@ class Weights:
         return self._stack({name: shape[0]}, *shape[1:])
 
     def linear(self, outputs: Mapping[str, int], inputs: int, bias: bool) -> tuple[Tensor, Tensor | None]:
-        """The weight and bias of several projections of one input, joined so that one kernel does them all."""
+        """The weight and bias of several projections of one input, joined for one kernel to do."""
         weight = self._stack({f"{name}.weight": rows for name, rows in outputs.items()}, inputs)
         return weight, self._stack({f"{name}.bias": rows for name, rows in outputs.items()}) if bias else None
 

@@ -20,6 +20,7 @@ from graphsafe.runtime.call import Call
 from graphsafe.runtime.guards import Snapshot
 from graphsafe.runtime.inputs import InputBuffers, copy_back
 from graphsafe.runtime.observer import Observer
+from graphsafe.runtime.operators import BUILT_FROM_DATA
 from graphsafe.runtime.report import Fallback
 from graphsafe.runtime.results import Results, unrepeatable_part
 from graphsafe.runtime.source import Location, definition
@@ -61,6 +62,11 @@ class _Recorder(Observer):
         if self.logging:
             self.hazards.append(fallback)
             self.abandon()
+
+    def builds_tensor(self, location: Location) -> None:
+        upcoming = self._trace.operations[len(self.tape.operations) :][:1]
+        if not upcoming or upcoming[0].operator is not torch.ops.aten.lift_fresh.default:  # Of an empty one.
+            self.hazard(Fallback(*BUILT_FROM_DATA, *location))
 
     def opaque_launch(self, location: Location) -> None:
         if not self._trace.opaque:

@@ -6,9 +6,11 @@ steer libraries away from their fast paths.
 
 from __future__ import annotations
 
+import gc
 import io
 import random
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -32,6 +34,7 @@ class Listener(Protocol):
 
     def entered(self, code: CodeType, namespace: dict[str, Any]) -> None: ...
     def hazard(self, fallback: Fallback) -> None: ...
+    def builds_tensor(self, location: Location) -> None: ...
     def opaque_launch(self, location: Location) -> None: ...
 
 
@@ -39,8 +42,19 @@ class Listener(Protocol):
 def watching(listener: Listener) -> Iterator[None]:
     seen: set[tuple[CodeType, int]] = set()
 
+    thread, collecting = threading.get_ident(), set[int]()
+
+    # The collector runs other people's finalizers and callbacks in the middle of the user's code.
+    def first_callback(phase: str, info: object) -> None:
+        if phase == "start":
+            collecting.add(threading.get_ident())
+
+    def last_callback(phase: str, info: object) -> None:
+        if phase == "stop":
+            collecting.clear()
+
     def hook(frame: FrameType, event: str, callee: Any) -> None:
-        if listener.busy:
+        if listener.busy or thread in collecting:
             return
         if event == "c_call":
             _on_builtin(listener, frame, callee)
@@ -53,11 +67,15 @@ def watching(listener: Listener) -> Iterator[None]:
                 listener.opaque_launch(user_line(frame))
 
     previous: Any = sys.getprofile()
+    gc.callbacks.insert(0, first_callback)
+    gc.callbacks.append(last_callback)
     sys.setprofile(hook)
     try:
         yield
     finally:
         sys.setprofile(previous if callable(previous) else None)
+        gc.callbacks.remove(first_callback)
+        gc.callbacks.remove(last_callback)
         if hasattr(previous, "enable"):  # cProfile's hook is not a Python function.
             previous.enable()
 
@@ -76,7 +94,7 @@ def _on_builtin(listener: Listener, frame: FrameType, callee: Any) -> None:
     elif from_torch and name in _WAITS:
         found = "H1", "the host waits for the device; do that outside the function"
     elif from_torch and name in _BUILDS:
-        found = "H2", "a tensor is built from Python data; build it once, outside the function"
+        listener.builds_tensor(user_line(frame))
     elif isinstance(owner, torch.Generator) and name in _RESEEDS:
         found = "H25", "a generator's state is read or set; seed it outside the function"
     elif isinstance(owner, random.Random):

@@ -51,6 +51,9 @@ class Observer(private.DispatchMode):
         if fallback not in self.hazards:
             self.hazards.append(fallback)
 
+    def builds_tensor(self, location: Location) -> None:
+        """Python data is about to be uploaded. The dispatcher will hear of it only afterwards."""
+
     def opaque_launch(self, location: Location) -> None:
         self.opaque = self.opaque or location
 

@@ -15,6 +15,7 @@ _INDEXING = {"aten::index", "aten::index_put", "aten::index_put_", "aten::_index
 _RESIZING = {"aten::resize_", "aten::resize_as_"}
 # They read a status or a bound back to the host, and carry no tag that says so.
 _UNTAGGED_READS = {"aten::_linalg_check_errors", "aten::_assert_scalar", "aten::_pack_padded_sequence"}
+BUILT_FROM_DATA = "H2", "a tensor is built from Python data; build it once, outside the function"
 _MASKS = (torch.bool, torch.uint8)
 
 is_composite = cache(private.is_composite)
@@ -63,8 +64,8 @@ def hazard_of(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
         return "H26", "gradients are being recorded; call it under torch.no_grad() or torch.inference_mode()"
     name = private.schema(operator).name
-    if name == "aten::lift_fresh":
-        return "H2", "a tensor is built from Python data; build it once, outside the function"
+    if name == "aten::lift_fresh" and args[0].numel():
+        return BUILT_FROM_DATA
     if _returns_host_value(operator):
         return "H1", f"{operator} reads a tensor's value on the host; keep the value on the device"
     if _has_dynamic_shape(name, operator, args, kwargs):

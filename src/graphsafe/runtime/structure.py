@@ -114,7 +114,7 @@ def rebuild(shape: Shape, tensors: Sequence[torch.Tensor], objects: Sequence[obj
         case ("object", number):
             return objects[number]
         case ("sequence", kind, items):
-            return getattr(kind, "_make", kind)(each(items))
+            return kind._make(each(items)) if hasattr(kind, "_make") else kind(each(items))
         case ("mapping", kind, keys, values):
             return kind(zip(each(keys), each(values), strict=True))
         case ("slice", parts):

@@ -72,21 +72,8 @@ class Tape:
     ) -> Operation:
         """Log form of a call that is about to run."""
         written = {id(tensor) for tensor in written_tensors(operator, args, kwargs)}
-
-        def logged(value: Any) -> Any:
-            if isinstance(value, (list, tuple)):
-                return [logged(item) for item in value]
-            if not isinstance(value, torch.Tensor):
-                return value
-            storage = value.untyped_storage()
-            if storage not in self._numbers:
-                self._numbers[storage] = -1 - len(self.externals)
-                self.externals[self._numbers[storage]] = storage
-            if id(value) in written and self._numbers[storage] < 0:
-                self.written.add(storage.data_ptr())
-            return self._place(value, id(value) in written)
-
-        return Operation(operator, logged(args), {name: logged(v) for name, v in kwargs.items()}, location)
+        named = {name: self._logged(value, written) for name, value in kwargs.items()}
+        return Operation(operator, self._logged(args, written), named, location)
 
     def append(self, operation: Operation, result: object) -> None:
         made = []
@@ -101,6 +88,19 @@ class Tape:
 
     def buffer_of(self, tensor: torch.Tensor) -> int | None:
         return self._numbers.get(tensor.untyped_storage())
+
+    def _logged(self, value: Any, written: Collection[int]) -> Any:
+        if isinstance(value, (list, tuple)):
+            return [self._logged(item, written) for item in value]
+        if not isinstance(value, torch.Tensor):
+            return value
+        storage = value.untyped_storage()
+        if storage not in self._numbers:
+            self._numbers[storage] = -1 - len(self.externals)
+            self.externals[self._numbers[storage]] = storage
+        if id(value) in written and self._numbers[storage] < 0:
+            self.written.add(storage.data_ptr())
+        return self._place(value, id(value) in written)
 
     def _place(self, tensor: torch.Tensor, written: bool = False) -> Place:
         number = self._numbers[tensor.untyped_storage()]

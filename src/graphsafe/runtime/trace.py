@@ -51,7 +51,7 @@ def observe(function: Callable[..., Any], call: Call, state: Snapshot) -> tuple[
     side_effects = [found for found in observer.hazards if found.hazard == "H12"]
 
     gpus = (device for op in tape.operations for device in _devices(op) if device.type == "cuda")
-    held = (*call.tensors, *state.storages.values()) if observer.opaque else ()
+    held: tuple[Any, ...] = (*call.tensors, *state.storages.values()) if observer.opaque else ()
     unseen_gpus = (holder.device for holder in held if holder.device.type == "cuda")
     device = next(gpus, None) or next(unseen_gpus, torch.device("cpu"))
     if device.type == "cuda":
@@ -66,8 +66,8 @@ def observe(function: Callable[..., Any], call: Call, state: Snapshot) -> tuple[
         blockers.append(Fallback("H10", reason, *home))
     elif part := unrepeatable_part(result, state):
         blockers.append(Fallback("H12", f"it returns {part}, which a replay cannot rebuild", *home))
-    if reason := side_effect(call, state):
-        side_effects.append(Fallback("H12", reason, *home))
+    if effect := side_effect(call, state):
+        side_effects.append(Fallback("H12", effect, *home))
 
     arguments = set(map(storage_address, filter(private.is_plain, call.tensors)))
     touched = {s.data_ptr(): s for s in tape.externals.values() if s.data_ptr() not in arguments}

@@ -1,0 +1,1 @@
+"""The benchmark behind every figure in docs/performance.md."""

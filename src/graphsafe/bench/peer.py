@@ -1,0 +1,28 @@
+"""transformers' own `generate`, with its defaults, for comparison in the same run."""
+
+import torch
+from transformers import AutoModelForCausalLM, GenerationConfig
+
+from graphsafe.bench.workloads import Generate
+from graphsafe.models.checkpoint import Checkpoint
+
+
+def transformers_generate(
+    checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device, *, dummy: bool
+) -> Generate:
+    if dummy:
+        with device:
+            model = AutoModelForCausalLM.from_config(checkpoint.config, dtype=dtype)
+    else:
+        model = AutoModelForCausalLM.from_pretrained(checkpoint.folder, dtype=dtype).to(device)
+    model.eval().generation_config = GenerationConfig(do_sample=False, pad_token_id=0)  # No end token.
+
+    @torch.inference_mode()
+    def generate(prompts: list[list[int]], new_tokens: int) -> object:
+        ids = torch.tensor(prompts, device=device)
+        output = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=new_tokens).tolist()
+        if len(output[0]) != len(prompts[0]) + new_tokens:
+            raise RuntimeError("transformers stopped early, so its time would mean nothing")
+        return output
+
+    return generate

@@ -1,0 +1,34 @@
+"""Times `LLM(...)` to the first token. It runs as a process of its own, so that nothing is warm but files."""
+
+import json
+import subprocess
+import sys
+import time
+from typing import Any
+
+
+def in_fresh_process(options: dict[str, Any]) -> dict[str, float]:
+    command = [sys.executable, "-m", __name__, json.dumps(options)]
+    finished = subprocess.run(command, stdout=subprocess.PIPE, check=True)
+    return json.loads(finished.stdout.splitlines()[-1])
+
+
+def _measure(options: dict[str, Any]) -> dict[str, float]:
+    started = time.perf_counter()
+    from graphsafe.engine.llm import LLM
+    from graphsafe.engine.params import SamplingParams
+
+    imported = time.perf_counter()
+    llm = LLM(**options)
+    next(llm.stream(list(range(128)), SamplingParams(temperature=0, ignore_eos=True)))
+    answered, stats = time.perf_counter(), llm.stats()
+    return {
+        "import": imported - started,
+        "startup": answered - imported,
+        "replayed_share": stats.replayed_steps / stats.steps,
+        "graph_bytes": stats.graphs.bytes,
+    }
+
+
+if __name__ == "__main__":
+    print(json.dumps(_measure(json.loads(sys.argv[1]))))

@@ -1,0 +1,139 @@
+"""Runs workloads on a model and, if asked, on transformers beside it."""
+
+from __future__ import annotations
+
+import json
+import math
+import statistics
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+from graphsafe.bench import floor, startup
+from graphsafe.bench.shapes import SHAPES
+from graphsafe.bench.workloads import WORKLOADS, Generate, Workload, random_prompts
+from graphsafe.engine import placement
+from graphsafe.engine.llm import LLM
+from graphsafe.engine.params import SamplingParams
+from graphsafe.engine.progress import progress_bar
+from graphsafe.errors import InputError
+from graphsafe.models.checkpoint import Checkpoint
+
+Run = TypeVar("Run")
+
+
+@dataclass(frozen=True)
+class Result:
+    model: str
+    dtype: str
+    workload: str
+    unit: str
+    value: float
+    replayed_share: float
+    graph_bytes: int
+    floor: float | None = None
+    transformers: float | None = None
+
+
+class Suite:
+    def __init__(
+        self, device: str, dtype: str, graphs: str, repeats: int, *, with_transformers: bool
+    ) -> None:
+        self.device = placement.choose_device(device)
+        self._dtype = placement.named_dtype(dtype) or (
+            torch.bfloat16 if self.device.type == "cuda" else torch.float32
+        )
+        self._dtype_name = str(self._dtype).removeprefix("torch.")
+        self._graphs, self._repeats, self._with_transformers = graphs, repeats, with_transformers
+
+    @cached_property
+    def _bandwidth(self) -> float:
+        return floor.bandwidth(self.device)
+
+    def describe(self) -> str:
+        on_gpu = self.device.type == "cuda"
+        device = (
+            torch.cuda.get_device_name(self.device) if on_gpu else f"CPU, {torch.get_num_threads()} threads"
+        )
+        method = f"median of {self._repeats}; floors at {self._bandwidth / 1e9:,.0f} GB/s"
+        return f"{device}; {self._dtype_name}; torch {torch.__version__}; {method}"
+
+    def run(self, name: str, workloads: Sequence[str]) -> Iterator[Result]:
+        with tempfile.TemporaryDirectory() as scratch:
+            options: dict[str, Any] = {"model": name, "graphs": self._graphs}
+            options |= {"device": str(self.device), "dtype": self._dtype_name}
+            if name in SHAPES:
+                Path(scratch, "config.json").write_text(json.dumps(SHAPES[name]))
+                options |= {"model": scratch, "load_format": "dummy"}
+            if labels := [label for label in workloads if label in WORKLOADS]:
+                with LLM(**options) as llm:
+                    yield from self._generation(name, llm, options["model"], labels)
+            if "startup" in workloads:
+                Checkpoint(options["model"])  # Refuse a bad one here, and not in the child.
+                yield from self._startup(name, options)
+
+    def _generation(self, name: str, llm: LLM, folder: str, labels: list[str]) -> Iterator[Result]:
+        checkpoint = Checkpoint(folder)
+        prompts, ours = random_prompts(checkpoint.config.vocab_size), partial(_generate, llm)
+        theirs = None
+        if self._with_transformers:
+            from graphsafe.bench.peer import transformers_generate  # Its imports take seconds.
+
+            theirs = transformers_generate(checkpoint, self._dtype, self.device, dummy=name in SHAPES)
+        for label in labels:
+            workload = WORKLOADS[label]
+            if (needed := workload.prompt_tokens + workload.new_tokens) > llm.max_model_len:
+                raise InputError(f"{label} needs a context of {needed}, and {name} has {llm.max_model_len}")
+            before = llm.stats()
+            value = self._median(f"{name} {label}", partial(workload.measure, ours, prompts))
+            after = llm.stats()
+            replayed = (after.replayed_steps - before.replayed_steps) / (after.steps - before.steps)
+            checked = _generate(llm, prompts(workload.requests, workload.prompt_tokens), 4, logprobs=0)
+            if not all(math.isfinite(result.outputs[0].cumulative_logprob) for result in checked):
+                raise InputError(f"{name} gives logits that are not finite in {self._dtype_name}")
+            least = peer = None
+            if label == "latency":
+                least = floor.step_bytes(checkpoint, self._dtype, workload) / self._bandwidth * 1e3
+            if theirs:
+                peer = self._median(f"transformers {label}", partial(workload.measure, theirs, prompts))
+            yield Result(
+                name, self._dtype_name, label, workload.unit, value, replayed, after.graphs.bytes, least, peer
+            )
+
+    def _startup(self, name: str, options: dict[str, Any]) -> Iterator[Result]:
+        runs = self._repeat(f"{name} startup", partial(startup.in_fresh_process, options))
+        middle = {key: statistics.median(run[key] for run in runs) for key in runs[0]}
+        for label in ("import", "startup"):
+            yield Result(
+                name,
+                self._dtype_name,
+                label,
+                "s",
+                middle[label],
+                middle["replayed_share"],
+                int(middle["graph_bytes"]),
+            )
+
+    def _median(self, label: str, run: Callable[[], float]) -> float:
+        return statistics.median(self._repeat(label, run))
+
+    def _repeat(self, label: str, run: Callable[[], Run]) -> list[Run]:
+        """The first run compiles and captures, and is left out."""
+        runs = []
+        with progress_bar(label, self._repeats + 1) as show:
+            for done in range(1, self._repeats + 2):
+                runs.append(run())
+                show(done)
+        return runs[1:]
+
+
+def _generate(llm: LLM, prompts: list[list[int]], new_tokens: int, logprobs: int | None = None) -> Any:
+    params = SamplingParams(
+        temperature=0, repetition_penalty=1, ignore_eos=True, max_tokens=new_tokens, logprobs=logprobs
+    )
+    return llm.generate(prompts, params, use_tqdm=False)

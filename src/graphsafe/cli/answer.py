@@ -1,0 +1,42 @@
+"""Streams one answer to the terminal, and says how fast it came."""
+
+from __future__ import annotations
+
+import time
+from contextlib import closing
+from typing import TYPE_CHECKING, Any
+
+from graphsafe.cli.terminal import note, show
+from graphsafe.engine.params import SamplingParams
+
+if TYPE_CHECKING:
+    from graphsafe.engine.llm import LLM
+    from graphsafe.engine.outputs import EngineStats
+
+
+def stream_answer(llm: LLM, prompt: Any, params: SamplingParams) -> str:
+    before, started = llm.stats(), time.perf_counter()
+    pieces: list[str] = []
+    times: list[float] = []
+    with closing(llm.stream(prompt, params)) as deltas:
+        try:
+            for delta in deltas:
+                times.append(time.perf_counter())
+                pieces.append(delta)
+                show(delta)
+        finally:
+            show("\n" if pieces else "")
+    speed = f"the first after {times[0] - started:.2f} s"
+    if len(times) > 1:
+        each = (times[-1] - times[0]) / (len(times) - 1)
+        speed += f", then {1 / each:,.1f} tokens/s ({each * 1e3:.2f} ms each)"
+    note(f"{len(times)} tokens, {speed}; {replay_summary(llm, before)}")
+    return "".join(pieces)
+
+
+def replay_summary(llm: LLM, before: EngineStats) -> str:
+    after = llm.stats()
+    steps, replays = after.steps - before.steps, after.replayed_steps - before.replayed_steps
+    back_end = "CUDA graphs" if llm.device.type == "cuda" else "the tape"
+    summary = f"{replays} of {steps} steps were replays ({back_end if after.graphs.calls else 'graphs off'})"
+    return "; ".join([summary, *(f"fell back at {fallback}" for fallback in after.graphs.fallbacks)])

@@ -1,0 +1,58 @@
+"""`graphsafe bench`: time the standard workloads."""
+
+import json
+from dataclasses import asdict
+from typing import Annotated
+
+from typer import Argument, Option
+
+from graphsafe.bench.shapes import SHAPES
+from graphsafe.cli.options import Device, Dtype, Graphs
+from graphsafe.cli.terminal import note, show
+from graphsafe.errors import require_choice, require_integer
+
+_WORKLOADS = ("latency", "throughput", "prefill", "startup")
+_COLUMNS = "{:<16} {:<22} {:>10} {:>8} {:>13} {:>9} {:>10}\n"
+
+
+def bench(
+    models: Annotated[
+        list[str] | None,
+        Argument(help=f"Shapes with random weights ({', '.join(SHAPES)}), hub names or folders."),
+    ] = None,
+    model: Annotated[list[str] | None, Option("--model", "-m", help="The same, as an option.")] = None,
+    workload: Annotated[
+        list[str] | None, Option("--workload", "-w", help=f"{', '.join(_WORKLOADS)}. May be repeated.")
+    ] = None,
+    transformers: Annotated[bool, Option("--transformers", help="Time transformers' generate too.")] = False,
+    repeats: Annotated[int, Option(help="Timed runs after the warm-up; the median is reported.")] = 3,
+    device: Device = "auto",
+    dtype: Dtype = "auto",
+    graphs: Graphs = "full",
+    as_json: Annotated[bool, Option("--json", help="Print JSON Lines instead of a table.")] = False,
+) -> None:
+    """Measure speed through LLM.generate. By default a GPU runs every shape, and a CPU the smallest."""
+    workloads = [require_choice("--workload", name, _WORKLOADS) for name in workload or ()]
+    require_integer("--repeats", repeats, 1)
+    from graphsafe.bench.suite import Suite
+
+    suite = Suite(device, dtype, graphs, repeats, with_transformers=transformers)
+    on_gpu = suite.device.type == "cuda"
+    names = [*(models or ()), *(model or ())] or list(SHAPES)[: None if on_gpu else 1]
+    heading = _COLUMNS.format(
+        "model", "workload", "graphsafe", "floor", "transformers", "replayed", "graph MiB"
+    )
+    for name in names:
+        for result in suite.run(name, workloads or _WORKLOADS[: 3 if on_gpu else 1]):
+            if heading:
+                note(suite.describe())
+                show("" if as_json else heading)
+                heading = ""
+            cells = (_figure(value) for value in (result.value, result.floor, result.transformers))
+            share, mebibytes = f"{result.replayed_share:.0%}", f"{result.graph_bytes / 2**20:.0f}"
+            row = _COLUMNS.format(name, f"{result.workload}, {result.unit}", *cells, share, mebibytes)
+            show(json.dumps(asdict(result)) + "\n" if as_json else row)
+
+
+def _figure(value: float | None) -> str:
+    return "-" if value is None else f"{value:,.{0 if value >= 1000 else 2 if value >= 10 else 3}f}"

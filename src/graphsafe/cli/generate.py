@@ -1,0 +1,119 @@
+"""`graphsafe generate`: answer one prompt, or a file of them."""
+
+from __future__ import annotations
+
+import json
+import sys
+import time
+from contextlib import nullcontext
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from graphsafe.cli.answer import replay_summary, stream_answer
+from graphsafe.cli.options import ModelOptions, SamplingOptions, greedy_unless_asked, with_option_groups
+from graphsafe.cli.prompt_file import Entry, read_prompt_file
+from graphsafe.cli.terminal import note, show
+from graphsafe.errors import InputError, PromptError
+
+if TYPE_CHECKING:
+    from graphsafe.engine.llm import LLM
+    from graphsafe.engine.outputs import RequestOutput
+
+# JSON allows these unescaped, but some readers end a line at them, and terminals obey others.
+_ESCAPES = {code: f"\\u{code:04x}" for code in (*range(0x7F, 0xA0), 0x2028, 0x2029)}
+
+
+@with_option_groups
+def generate(
+    prompt: Annotated[str | None, Argument(help="The text to answer.", show_default=False)] = None,
+    *,
+    input_file: Annotated[
+        str | None,
+        Option("--input", "-i", help="A text or JSON Lines file of prompts, or - for standard input."),
+    ] = None,
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="Write results here, as JSON Lines.")
+    ] = None,
+    system: Annotated[str | None, Option(help="A system message.")] = None,
+    raw: Annotated[bool, Option("--raw", help="Continue the text, without the chat template.")] = False,
+    engine: ModelOptions,
+    sampling: SamplingOptions,
+) -> None:
+    """Stream the answer to a prompt, or write the answers to a file of prompts as JSON Lines."""
+    if (prompt is None) == (input_file is None):
+        raise InputError("give either a prompt or --input FILE")
+    if prompt is not None and not prompt.strip():
+        raise InputError("the prompt is empty")
+    if raw and system is not None:
+        raise InputError("--system needs the chat template, which --raw turns off")
+    entries = (
+        [Entry("the prompt", prompt, sampling.params())]
+        if input_file is None
+        else read_prompt_file(input_file, sampling)
+    )
+    if output is not None:
+        _check_writable(output, input_file)
+    llm = engine.load()
+    templated = not raw and (system is not None or getattr(llm.get_tokenizer(), "chat_template", None))
+    opening = [] if system is None else [{"role": "system", "content": system}]
+    prompts = [
+        [*opening, {"role": "user", "content": entry.prompt}]
+        if templated and isinstance(entry.prompt, str)
+        else entry.prompt
+        for entry in entries
+    ]
+    params = [greedy_unless_asked(entry.params, llm) for entry in entries]
+    if input_file is None and output is None:
+        stream_answer(llm, prompts[0], params[0])
+    else:
+        _answer_all(llm, entries, prompts, params, output)
+
+
+def _check_writable(output: Path, input_file: str | None) -> None:
+    """Without truncating it: earlier results survive a run that is refused."""
+    existed = output.exists()
+    if existed and input_file not in (None, "-") and output.samefile(str(input_file)):
+        raise InputError(f"--output would overwrite the prompts in {input_file}")
+    try:
+        output.open("a").close()
+    except OSError as error:
+        raise InputError(f"cannot write {output}: {error.strerror}") from None
+    if not existed:
+        output.unlink()
+
+
+def _answer_all(
+    llm: LLM, entries: list[Entry], prompts: list[Any], params: list[Any], output: Path | None
+) -> None:
+    before, started = llm.stats(), time.perf_counter()
+    try:
+        results = llm.generate(prompts, params)
+    except PromptError as error:
+        raise InputError(f"{entries[error.index].place}: {error.cause}") from None
+    seconds = time.perf_counter() - started
+    escaped = output is None and not (sys.stdout.encoding or "").lower().startswith("utf")
+    with output.open("w", encoding="utf-8", errors="backslashreplace") if output else nullcontext() as file:
+        for entry, result in zip(entries, results, strict=True):
+            for record in _records(entry, result):
+                line = json.dumps(record, ensure_ascii=escaped).translate(_ESCAPES) + "\n"
+                (file.write if file else show)(line)
+    tokens = sum(len(completion.token_ids) for result in results for completion in result.outputs)
+    speed = f"{tokens} tokens in {seconds:.2f} s, {tokens / seconds:,.1f} tokens/s"
+    note(f"{len(results)} prompts, {speed}; {replay_summary(llm, before)}")
+
+
+def _records(entry: Entry, result: RequestOutput) -> list[dict[str, Any]]:
+    """One for each completion: the input's own fields, then the answer's."""
+    given = {**entry.extras, **({"prompt": entry.prompt} if isinstance(entry.prompt, str) else entry.prompt)}
+    answers = [
+        {name: value for name, value in asdict(it).items() if value is not None} for it in result.outputs
+    ]
+    if result.prompt_logprobs is not None:
+        answers[0]["prompt_logprobs"] = asdict(result)["prompt_logprobs"]
+    return [
+        {**{f"input_{name}" if name in answer else name: it for name, it in given.items()}, **answer}
+        for answer in answers
+    ]

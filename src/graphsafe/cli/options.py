@@ -1,0 +1,97 @@
+"""The options that several commands share."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import typing
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, fields, is_dataclass, replace
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from graphsafe.engine.params import SamplingParams
+
+if TYPE_CHECKING:
+    from graphsafe.engine.llm import LLM
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
+Dtype = Annotated[str, Option(help="auto, bfloat16, float16 or float32.")]
+Graphs = Annotated[str, Option(help="full, or off to run the same kernels eagerly.")]
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    model: Annotated[str, Option("--model", "-m", help="A hub name or a folder.")] = DEFAULT_MODEL
+    device: Device = "auto"
+    dtype: Dtype = "auto"
+    graphs: Graphs = "full"
+    max_model_len: Annotated[int | None, Option(help="The longest prompt plus answer, in tokens.")] = None
+    max_num_seqs: Annotated[int, Option(help="How many requests may run at once.")] = 256
+    max_num_batched_tokens: Annotated[int, Option(help="The most tokens in one step.")] = 2048
+    kv_cache_tokens: Annotated[int | None, Option(help="The size of the cache.")] = None
+    gpu_memory_utilization: Annotated[float | None, Option(help="The share of the GPU to fill.")] = None
+    load_format: Annotated[str, Option(help="auto, or dummy for random weights.")] = "auto"
+
+    def load(self) -> LLM:
+        from graphsafe.engine.llm import LLM
+
+        return LLM(**asdict(self))
+
+
+@dataclass(frozen=True)
+class SamplingOptions:
+    max_tokens: Annotated[int, Option(help="The longest answer.")] = 512
+    temperature: Annotated[float | None, Option(help="0 is greedy. [default: the checkpoint's, or 0]")] = None
+    top_p: Annotated[float | None, Option(help="Keep the likeliest tokens up to this probability.")] = None
+    top_k: Annotated[int | None, Option(help="Keep this many of the likeliest tokens.")] = None
+    min_p: Annotated[float | None, Option(help="Drop tokens below this share of the likeliest.")] = None
+    repetition_penalty: Annotated[float | None, Option(help="Above 1, discourages seen tokens.")] = None
+    frequency_penalty: Annotated[float, Option(help="Subtracted each time a token was generated.")] = 0.0
+    presence_penalty: Annotated[float, Option(help="Subtracted once if a token was generated.")] = 0.0
+    seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None
+    stop: Annotated[list[str] | None, Option(help="End the answer at this text. May be repeated.")] = None
+    ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past end tokens.")] = False
+
+    def __post_init__(self) -> None:
+        self.params()  # A bad value is refused before the model loads.
+
+    def params(self, **overrides: Any) -> SamplingParams:
+        return SamplingParams(**{**asdict(self), **overrides})
+
+
+def greedy_unless_asked(params: SamplingParams, llm: LLM) -> SamplingParams:
+    """Like transformers, sample only if the user or the checkpoint says something about sampling."""
+    hints = (params.temperature, params.top_p, params.top_k, params.min_p, params.seed)
+    asked = any(hint is not None for hint in hints) or params.n > 1
+    wanted = asked or llm.get_default_sampling_params().temperature is not None
+    return params if wanted else replace(params, temperature=0.0)
+
+
+def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Show typer each field of a dataclass parameter as an option of its own."""
+    hints = typing.get_type_hints(command, include_extras=True)
+    groups: dict[str, Any] = {name: hint for name, hint in hints.items() if is_dataclass(hint)}
+    own = inspect.signature(command).parameters.values()
+    parameters = [it.replace(annotation=hints[it.name]) for it in own if it.name not in groups]
+    for group in groups.values():
+        types = typing.get_type_hints(group, include_extras=True)
+        parameters += [
+            inspect.Parameter(
+                it.name, inspect.Parameter.KEYWORD_ONLY, default=it.default, annotation=types[it.name]
+            )
+            for it in fields(group)
+        ]
+
+    @functools.wraps(command)
+    def flat(**values: Any) -> None:
+        for name, group in groups.items():
+            values[name] = group(**{it.name: values.pop(it.name) for it in fields(group)})
+        command(**values)
+
+    flat.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    flat.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return flat

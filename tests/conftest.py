@@ -1,0 +1,68 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Read when Triton is imported. It runs the kernels on the CPU.
+
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--collect-in-capture", action="store_true", help="force a garbage collection inside every capture"
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("--collect-in-capture"):
+        os.environ["GRAPHSAFE_COLLECT_IN_CAPTURE"] = "1"  # A variable, so that child processes do it too.
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    """Runs a test on both back ends."""
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def no_gradients():
+    with torch.no_grad():
+        torch.manual_seed(0)
+        yield
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a small random checkpoint, by its name in `support.models.VARIANTS`."""
+    from support.models import save_variant
+
+    folders = {}
+
+    def folder(name="llama"):
+        if name not in folders:
+            folders[name] = save_variant(name, tmp_path_factory.mktemp(name))
+        return folders[name]
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def talker(tmp_path_factory):
+    """A small random checkpoint with a byte-level tokenizer and a chat template."""
+    from support.models import save_variant
+    from support.tokenizers import byte_tokenizer
+
+    folder = save_variant("llama", tmp_path_factory.mktemp("talker"))
+    byte_tokenizer().save_pretrained(folder)
+    return folder

@@ -1,0 +1,83 @@
+from itertools import accumulate
+
+import pytest
+import torch
+
+from graphsafe.kernels.attention import attend
+from support.kernels import TARGETS, assert_near, both_forms
+
+PAGE = 16
+
+
+def make_step(rows, dtype, heads, kv_heads, width, *, rope=True, norms=False, window=0, padding=2):
+    """`rows` is (cached tokens, new tokens). The pages are shuffled, and what is not cached is NaN."""
+    most_pages = max(cached + new for cached, new in rows) // PAGE + 1
+    pages = torch.randperm(len(rows) * most_pages).view(len(rows), -1) + 1
+    table = torch.cat([torch.zeros_like(pages[:1]), pages]).int()
+    plane = torch.full((2, pages.numel() + 1, PAGE, kv_heads, width), float("nan"), dtype=dtype)
+    for own, (cached, _) in zip(pages, rows, strict=True):
+        at = torch.arange(cached)
+        plane[:, own[at // PAGE], at % PAGE] = torch.randn(2, cached, kv_heads, width, dtype=dtype)
+    slots = [slot for slot, (_, new) in enumerate(rows, 1) for _ in range(new)] + [0] * padding
+    positions = [at for cached, new in rows for at in range(cached, cached + new)] + [0] * padding
+    starts = [0, *accumulate([new for _, new in rows] + [0] * padding)]
+    qkv = torch.randn(len(slots), (heads + 2 * kv_heads) * width, dtype=dtype)
+    angles = torch.randn(len(slots), width // 2)
+    turns = torch.stack([angles.cos(), angles.sin()], -1) if rope else None
+    gains = [1 + torch.randn(width, dtype=dtype) / 4 if norms else None for _ in range(2)]
+    vectors = (torch.tensor(values, dtype=torch.int32) for values in (slots, positions, starts))
+    decode = all(cached and new == 1 for cached, new in rows)
+    return [
+        qkv,
+        plane,
+        table,
+        *vectors,
+        turns,
+        *gains,
+        torch.zeros(512, dtype=torch.int32),
+        0.01,
+        window,
+        decode,
+    ]
+
+
+@pytest.mark.parametrize(("device", "dtype"), TARGETS)
+@pytest.mark.parametrize(
+    "rows",
+    [[(700, 1)], [(1, 1), (63, 1), (64, 1), (65, 1), (150, 1)], [(0, 1), (33, 1), (0, 70), (90, 45)]],
+    ids=["one long decode", "decodes", "mixed"],
+)
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        ((3, 1, 64), {}),
+        ((4, 2, 128), {"norms": True}),
+        ((2, 2, 80), {"rope": False}),
+        ((7, 1, 24), {"window": 100, "norms": True}),
+        ((2, 1, 256), {"window": 5}),
+    ],
+)
+def test_triton_matches_the_twin(device, dtype, rows, shape, options):
+    step = make_step(rows, dtype, *shape, **options, padding=0 if len(rows) == 1 else 2)
+    (found, after), (expected, expected_after) = both_forms("attend", device, *step)
+    live = sum(new for _, new in rows)
+    assert_near(found[:live], expected[:live], dtype)
+    assert found.isfinite().all()
+    cache, expected_cache = after[1][:, 1:].cpu(), expected_after[1][:, 1:]
+    assert torch.equal(cache.isnan(), expected_cache.isnan())
+    assert_near(cache.nan_to_num(), expected_cache.nan_to_num(), dtype)
+    assert not after[9].any()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [[(200, 1), (5, 1)], [(30, 50), (0, 3)]], ids=["decode", "mixed"])
+def test_offsets_past_two_to_the_31(rows):
+    near = [it.cuda() if torch.is_tensor(it) else it for it in make_step(rows, torch.bfloat16, 16, 8, 128)]
+    small = near[1]
+    skipped = 2**31 // small[0, 0].numel() + 5
+    huge = small.new_empty(2, skipped + small.shape[1], *small.shape[2:])
+    huge[:, skipped:] = small
+    assert huge[0, :skipped].numel() > 2**31
+    far = [near[0], huge, near[2] + skipped, *near[3:]]
+    assert torch.equal(attend(*far), attend(*near))
+    assert torch.equal(huge[:, skipped + 1 :].nan_to_num(), small[:, 1:].nan_to_num())

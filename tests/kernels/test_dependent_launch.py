@@ -1,0 +1,94 @@
+import json
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from graphsafe import LLM
+from graphsafe.kernels.registry import EARLY_READS
+from graphsafe.layers.rope import Rope
+from support.models import device_step, greedy, random_prompts
+from support.process import run_python
+
+DEPENDENT = {"_matrix_vector", "_rms_norm", "_finish", "attend_one_token", "store_tokens", "attend_tiles",
+             "_scan_chunks", "_choose"}  # fmt: skip
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_kernels_compile_with_dependent_launch_only_from_sm90(tiny, capability):
+    pytest.importorskip("triton")
+    run = run_python(
+        "-m", "support.compile_kernels", tiny("qwen3"), capability, env={"TRITON_INTERPRET": "0"}
+    )
+    assert run.returncode == 0, run.stderr
+    waits = json.loads(run.stdout)
+    assert set(waits) == DEPENDENT | {"_expand"}
+    assert {name for name in waits if waits[name]} == (DEPENDENT if capability == 90 else set())
+
+
+@pytest.mark.gpu
+def test_the_path_for_older_gpus_gives_the_same_bits(tiny, monkeypatch):
+    from graphsafe.kernels.gpu.launch import dependent
+
+    def logits():
+        llm = LLM(tiny("qwen3"), device="cuda", dtype="bfloat16")
+        outputs = [
+            llm.generate(random_prompts(*lengths), greedy(40, logprobs=3)) for lengths in ([90], [5, 70])
+        ]
+        assert llm.stats().replayed_steps == llm.stats().steps
+        return outputs
+
+    usual = logits()
+    monkeypatch.setenv("GRAPHSAFE_DEPENDENT_LAUNCH", "0")
+    assert dependent(torch.device("cuda", 0)) == {"DEPENDENT": False}
+    assert logits() == usual
+
+
+class EarlyReadChecker(TorchDispatchMode):
+    """An ordinary launch starts after all before it are over, so only its own and later writes can race."""
+
+    def __init__(self):
+        super().__init__()
+        self.in_flight, self.races, self.checked = [], [], 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        name, result = func.__name__.partition(".")[0], func(*args, **(kwargs or {}))
+        named = dict(zip(func._schema.arguments, args, strict=False))
+        for parameter, tensor in named.items():
+            if func.namespace == "graphsafe" and parameter.name in EARLY_READS[name] and tensor is not None:
+                self.checked += 1
+                if any(tensor.untyped_storage() is other.untyped_storage() for other in self.in_flight):
+                    self.races.append(parameter.name)
+        if name in ("embedding", "expand_plan", "polar", "native_layer_norm", "layer_norm"):
+            self.in_flight = []
+        elif func.namespace != "graphsafe":
+            return result
+        self.in_flight += [value for it, value in named.items() if it.alias_info and it.alias_info.is_write]
+        self.in_flight += [
+            it for it in (result if isinstance(result, tuple) else [result]) if torch.is_tensor(it)
+        ]
+        return result
+
+
+def early_read_races(llm):
+    with EarlyReadChecker() as checker:
+        llm.generate(random_prompts(5), greedy(3))
+    assert checker.checked
+    return checker.races
+
+
+@pytest.mark.parametrize("name", ["qwen3", "dynamic-rope", "opt", "opt-norms-after"])
+def test_nothing_that_a_kernel_reads_early_may_still_be_being_written(tiny, name):
+    assert not early_read_races(LLM(tiny(name), device="cpu", graphs="off"))
+
+
+def test_the_checker_sees_rope_computed_just_before_attention(tiny):
+    llm = LLM(tiny(), device="cpu", graphs="off")
+    model = device_step(llm).model
+
+    def forward(batch):
+        stream = torch.nn.functional.embedding(batch.token_ids, model.embedding)
+        return model.layers[0][0].add_to(stream, batch, batch.state[0], Rope.turns(model.rope, batch))
+
+    model.forward = forward
+    assert set(early_read_races(llm)) == {"turns"}

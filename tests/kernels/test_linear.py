@@ -1,0 +1,43 @@
+import pytest
+import torch
+
+from graphsafe.kernels.linear import project
+from support.kernels import TARGETS, assert_near, both_forms
+
+
+@pytest.mark.parametrize(("device", "dtype"), TARGETS)
+@pytest.mark.parametrize("rows", [1, 5])
+@pytest.mark.parametrize(
+    ("outputs", "inputs", "activation", "features"),
+    [
+        (64, 96, "none", ""),
+        (37, 200, "none", "bias norm"),
+        (37, 200, "none", "bias accumulate"),
+        (64, 96, "none", "accumulate"),
+        (1030, 96, "silu", "gated norm"),
+        (37, 96, "gelu_tanh", "gated bias"),
+        (37, 96, "gelu", "bias"),
+        (37, 96, "relu", ""),
+        (3, 18_944, "silu", "gated norm"),
+    ],
+)
+def test_triton_matches_the_twin(device, dtype, rows, outputs, inputs, activation, features):
+    weight = torch.randn(outputs * (2 if "gated" in features else 1), inputs, dtype=dtype) * inputs**-0.5
+    bias = torch.randn(len(weight), dtype=dtype) if "bias" in features else None
+    gain = torch.randn(inputs, dtype=dtype) if "norm" in features else None
+    accumulate = "accumulate" in features
+    out = torch.randn(rows, outputs, dtype=dtype) * (1 if accumulate else float("nan"))
+    x = torch.randn(rows, inputs, dtype=dtype)
+    (_, found), (_, expected) = both_forms(
+        "project", device, out, x, weight, bias, gain, 0.1, activation, accumulate
+    )
+    assert_near(found[0], expected[0], dtype)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [1, 5])
+def test_logits_are_not_rounded_to_the_weights_dtype(rows):
+    x, weight = (torch.randn(size, 128, device="cuda", dtype=torch.bfloat16) for size in (rows, 263))
+    out = torch.empty(rows, 263, device="cuda")
+    project(out, x, weight, None, None, 0.0, "none", False)
+    assert_near(out, (x.float() @ weight.float().T).cpu(), torch.float32)

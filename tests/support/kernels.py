@@ -1,0 +1,31 @@
+"""Runs an operator's Triton form: on the GPU if there is one, and otherwise in Triton's interpreter."""
+
+import pytest
+import torch
+
+from graphsafe.kernels.registry import TWINS, gpu_form
+
+_GPU = pytest.mark.gpu
+_NEEDS_INTERPRETER = pytest.mark.skipif(
+    torch.cuda.is_available(), reason="Triton compiles when there is a GPU"
+)
+INTERPRETED = pytest.param("cpu", torch.float32, marks=_NEEDS_INTERPRETER, id="interpreted")
+FLOAT32_TARGETS = [INTERPRETED, pytest.param("cuda", torch.float32, marks=_GPU, id="gpu")]
+TARGETS = [*FLOAT32_TARGETS, pytest.param("cuda", torch.bfloat16, marks=_GPU, id="gpu-bf16")]
+
+
+def both_forms(name, device, *arguments):
+    """For Triton and then the twin: what it returned, and its arguments afterwards. The twin gets float32."""
+    pytest.importorskip("triton")
+
+    def run(function, convert):
+        own = [convert(value).clone() if isinstance(value, torch.Tensor) else value for value in arguments]
+        return function(*own), own
+
+    triton = run(gpu_form(name), lambda tensor: tensor.to(device))
+    return triton, run(TWINS[name], lambda tensor: tensor.float() if tensor.is_floating_point() else tensor)
+
+
+def assert_near(found, expected, dtype):
+    error = (found.cpu().float() - expected).norm() / expected.norm()
+    assert error < (1e-5 if dtype == torch.float32 else 1e-2)

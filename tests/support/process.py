@@ -1,0 +1,22 @@
+"""Runs code in a process of its own, for what may abort or must start cold."""
+
+import os
+import subprocess
+import sys
+import textwrap
+
+
+def run_python(*arguments, env=None, **options):
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **(env or {})}
+    return subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        env=environment,
+        capture_output=True,
+        text=True,
+        timeout=600,
+        **options,
+    )
+
+
+def run_code(code, *arguments, **options):
+    return run_python("-c", textwrap.dedent(code), *arguments, **options)

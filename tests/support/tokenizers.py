@@ -1,0 +1,45 @@
+"""Tokenizers of the two common kinds, built here. Both split characters across tokens."""
+
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+from transformers import PreTrainedTokenizerFast
+
+SPECIAL = ["<pad>", "<s>", "</s>"]
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}"
+    "{% if m.role not in ('system', 'user', 'assistant') %}{{ raise_exception('no such role') }}{% endif %}"
+    "[{{ m.role }}]{{ m.content }}{{ eos_token }}{% endfor %}{% if add_generation_prompt %}[assistant]{% endif %}"
+)
+
+
+def _finish(tokenizer):
+    tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer,
+        pad_token="<pad>",
+        bos_token="<s>",
+        eos_token="</s>",
+        chat_template=TEMPLATE,
+    )
+
+
+def _numbered(pieces):
+    return {piece: number for number, piece in enumerate(pieces)}
+
+
+def byte_tokenizer():
+    merges = [("t", "h"), ("th", "e"), ("e", "Ã"), ("Ġ", "a")]  # The third ends in half a character.
+    pieces = SPECIAL + sorted(pre_tokenizers.ByteLevel.alphabet()) + ["".join(pair) for pair in merges]
+    tokenizer = Tokenizer(models.BPE(_numbered(pieces), merges))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    return _finish(tokenizer)
+
+
+def sentencepiece_tokenizer():
+    """It drops the space at the start of whatever it decodes, and spells rare characters in bytes."""
+    pieces = SPECIAL + [f"<0x{byte:02X}>" for byte in range(256)] + [*"▁abcehto", "▁a", "▁t"]
+    tokenizer = Tokenizer(models.BPE(_numbered(pieces), [("▁", "a"), ("▁", "t")], byte_fallback=True))
+    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    tokenizer.decoder = decoders.Sequence(steps)
+    return _finish(tokenizer)
