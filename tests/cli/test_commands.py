@@ -6,13 +6,13 @@ import subprocess
 import sys
 
 import pytest
+from support.models import SMOLLM2, greedy
+from support.process import run_python
 
 from graphsafe import LLM
 from graphsafe.bench.workloads import WORKLOADS, Workload
 from graphsafe.cli import run
 from graphsafe.cli.terminal import printable
-from support.models import SMOLLM2, greedy
-from support.process import run_python
 
 
 @pytest.fixture

@@ -9,10 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from support.models import device_step, greedy, random_prompts, tokens_of
 
 from graphsafe import LLM, InputError, SamplingParams
 from graphsafe.engine.runner import Launched, Runner
-from support.models import device_step, greedy, random_prompts, tokens_of
 
 
 @pytest.fixture(scope="module")

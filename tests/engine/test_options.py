@@ -5,9 +5,9 @@ from collections import Counter
 
 import pytest
 import torch
+from support.models import edit_json, greedy, oracle, oracle_generate, poison, random_prompts, tokens_of
 
 from graphsafe import LLM, SamplingParams
-from support.models import edit_json, greedy, oracle, oracle_generate, poison, random_prompts, tokens_of
 
 
 @pytest.fixture

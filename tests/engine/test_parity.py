@@ -2,10 +2,6 @@
 
 import pytest
 import torch
-from transformers import AutoConfig
-
-from graphsafe import LLM
-from graphsafe.bench.shapes import SHAPES
 from support.models import (
     SMOLLM2,
     VARIANTS,
@@ -19,6 +15,10 @@ from support.models import (
     real_weight_cut,
     tokens_of,
 )
+from transformers import AutoConfig
+
+from graphsafe import LLM
+from graphsafe.bench.shapes import SHAPES
 
 
 def check_alone_batched_and_preempted(model, device, prompts, new_tokens, small_cache):

@@ -3,12 +3,12 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support.models import greedy
+from support.tokenizers import byte_tokenizer, sentencepiece_tokenizer
 
 from graphsafe import LLM, SamplingParams
 from graphsafe.engine.completion import Completion
 from graphsafe.engine.tokenizer import Tokenizer
-from support.models import greedy
-from support.tokenizers import byte_tokenizer, sentencepiece_tokenizer
 
 TOKENIZERS = {"bytes": byte_tokenizer(), "sentencepiece": sentencepiece_tokenizer()}
 TEXT = st.text("the abé🌍中\n", max_size=14)

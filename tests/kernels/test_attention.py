@@ -2,9 +2,9 @@ from itertools import accumulate
 
 import pytest
 import torch
+from support.kernels import TARGETS, assert_near, both_forms
 
 from graphsafe.kernels.attention import attend
-from support.kernels import TARGETS, assert_near, both_forms
 
 PAGE = 16
 

@@ -2,13 +2,13 @@ import json
 
 import pytest
 import torch
+from support.models import device_step, greedy, random_prompts
+from support.process import run_python
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from graphsafe import LLM
 from graphsafe.kernels.registry import EARLY_READS
 from graphsafe.layers.rope import Rope
-from support.models import device_step, greedy, random_prompts
-from support.process import run_python
 
 DEPENDENT = {"_matrix_vector", "_rms_norm", "_finish", "attend_one_token", "store_tokens", "attend_tiles",
              "_scan_chunks", "_choose"}  # fmt: skip

@@ -1,8 +1,8 @@
 import pytest
 import torch
+from support.kernels import TARGETS, assert_near, both_forms
 
 from graphsafe.kernels.linear import project
-from support.kernels import TARGETS, assert_near, both_forms
 
 
 @pytest.mark.parametrize(("device", "dtype"), TARGETS)

@@ -1,8 +1,8 @@
 import pytest
 import torch
+from support.kernels import FLOAT32_TARGETS, both_forms
 
 from graphsafe.kernels.plan import FROM_DEVICE, Column
-from support.kernels import FLOAT32_TARGETS, both_forms
 
 
 @pytest.mark.parametrize(("device", "dtype"), FLOAT32_TARGETS)

@@ -1,10 +1,10 @@
 import pytest
 import torch
+from support.kernels import FLOAT32_TARGETS, both_forms
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from graphsafe.kernels.plan import Column
 from graphsafe.kernels.sampling import sample
-from support.kernels import FLOAT32_TARGETS, both_forms
 
 OPTIONS = [
     {},

@@ -6,9 +6,9 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from support.models import edit_json, greedy, oracle, oracle_generate, random_prompts, tokens_of
 
 from graphsafe import LLM, CheckpointError
-from support.models import edit_json, greedy, oracle, oracle_generate, random_prompts, tokens_of
 
 (PROMPT,) = random_prompts(40)
 HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"

@@ -6,9 +6,9 @@ import weakref
 
 import pytest
 import torch
+from support.graphs import assert_same, blamed, replays, settle
 
 from graphsafe import graphed
-from support.graphs import assert_same, blamed, replays, settle
 
 
 def function(x):

@@ -7,10 +7,10 @@ import threading
 import pytest
 import torch
 import transformers
-
-from graphsafe import graphed
 from support.graphs import assert_same, bare_graph, replays, settle
 from support.process import run_code
+
+from graphsafe import graphed
 
 
 def test_a_call_is_observed_then_captured_then_replayed(device):

@@ -6,11 +6,11 @@ import weakref
 
 import pytest
 import torch
+from support.graphs import replays, settle
+from support.process import run_code
 
 from graphsafe import graphed
 from graphsafe.runtime import collector
-from support.graphs import replays, settle
-from support.process import run_code
 
 
 class Cycle:

@@ -4,9 +4,9 @@ import random
 
 import pytest
 import torch
+from support.graphs import assert_same, bare_graph, blamed, replays
 
 from graphsafe import HazardError, graphed
-from support.graphs import assert_same, bare_graph, blamed, replays
 
 BLOCKED = {
     "item": ("H1", lambda x: x * x.sum().item()),

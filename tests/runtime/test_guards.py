@@ -1,15 +1,14 @@
 """Python state that changes between calls. Each case also runs frozen, which shows the stale answer."""
 
 import functools
-
 import types
 
 import numpy as np
 import pytest
 import torch
+from support.graphs import assert_same, replays, settle
 
 from graphsafe import graphed
-from support.graphs import assert_same, replays, settle
 
 SCALE = 2
 

@@ -3,9 +3,9 @@
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.graphs import assert_same, replays
 
 from graphsafe import graphed
-from support.graphs import assert_same, replays
 
 OPERATIONS = {
     "add": lambda a, b: a + b,

@@ -5,10 +5,10 @@ import os
 
 import pytest
 import torch
-
-from graphsafe import HazardError, graphed
 from support.graphs import assert_same, blamed, replays, settle
 from support.process import run_code
+
+from graphsafe import HazardError, graphed
 
 
 def troubled():

@@ -16,7 +16,7 @@ import torch
 
 from graphsafe.bench import floor, startup
 from graphsafe.bench.shapes import SHAPES
-from graphsafe.bench.workloads import WORKLOADS, Generate, Workload, random_prompts
+from graphsafe.bench.workloads import WORKLOADS, random_prompts
 from graphsafe.engine import placement
 from graphsafe.engine.llm import LLM
 from graphsafe.engine.params import SamplingParams

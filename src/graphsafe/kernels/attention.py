@@ -35,46 +35,57 @@ def attend(
     window: how many tokens each one sees, itself included; 0 for all.
     decode: a promise that token i is the only token of row i.
     """
-    _, _, page_tokens, kv_heads, width = plane.shape
-    starts = row_starts.tolist()
-    heads = qkv.shape[1] // width - 2 * kv_heads
-    out = qkv.new_zeros(len(qkv), heads, width)
-    live = starts[-1]
-    if not live:
-        return out.flatten(1)
-    rotating, values = qkv[:live].view(live, -1, width).split([heads + kv_heads, kv_heads], dim=1)
+    kv_heads, width = plane.shape[3:]
+    every = qkv.view(len(qkv), -1, width).to(torch.float32, copy=True)
+    heads = every.shape[1] - 2 * kv_heads
+    queries_and_keys = every[:, : heads + kv_heads]
     if query_gain is not None and key_gain is not None:
         gains = torch.cat([query_gain.expand(heads, -1), key_gain.expand(kv_heads, -1)])
-        rotating = functional.rms_norm(rotating, (width,), None, eps) * gains
+        queries_and_keys.copy_(functional.rms_norm(queries_and_keys, (width,), None, eps) * gains)
     if turns is not None:
-        cos, sin = turns[:live, None].unbind(-1)
-        low, high = rotating.chunk(2, dim=-1)
-        rotating = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(qkv.dtype)
-    queries, keys = rotating.split([heads, kv_heads], dim=1)
-    slots, positions = slots[:live], positions[:live]
-    pages = page_table[slots, positions // page_tokens]
-    plane[:, pages, positions % page_tokens] = torch.stack([keys, values])
-
-    for start, end in pairwise(starts):
+        pairs = queries_and_keys.unflatten(2, (2, -1)).mT
+        turned = torch.view_as_complex(pairs.contiguous()) * torch.view_as_complex(turns)[:, None]
+        pairs.copy_(torch.view_as_real(turned))
+    queries, keys_and_values = every.to(qkv.dtype).split_with_sizes([heads, 2 * kv_heads], 1)
+    new = keys_and_values.unflatten(1, (2, kv_heads)).transpose(0, 1)
+    token_slots, token_positions = slots.tolist(), positions.tolist()
+    results = []
+    for start, end in pairwise(row_starts.tolist()):
         if end > start:
-            own_pages = page_table[int(slots[start])]
-            out[start:end] = _attend_row(queries[start:end], plane, own_pages, int(positions[start]), window)
-    return out.flatten(1)
+            cached = token_positions[start]
+            first = max(0, cached - window + 1) if window else 0
+            seen = _extend(plane, page_table[token_slots[start]], new[:, start:end], first, cached)
+            results.append(_attend_row(queries[start:end], seen, window))
+    if padding := len(qkv) - sum(map(len, results)):
+        results.append(qkv.new_zeros(padding, heads * width))
+    return torch.cat(results)
 
 
-def _attend_row(queries: Tensor, plane: Tensor, pages: Tensor, cached: int, window: int) -> Tensor:
-    count, heads, width = queries.shape
-    page_tokens, kv_heads = plane.shape[2:4]
-    first, end = max(0, cached - window + 1) if window else 0, cached + count
-    pages = pages[first // page_tokens : -(-end // page_tokens)]
-    skipped = first % page_tokens
-    seen = plane.index_select(1, pages).flatten(1, 2)[:, skipped : skipped + end - first]
-    keys, values = seen.transpose(1, 2).unsqueeze(1)
+def _extend(plane: Tensor, table: Tensor, new: Tensor, first: int, cached: int) -> Tensor:
+    """Store `new` after the cached tokens, and return the keys and values from position `first` on."""
+    page_tokens, end = plane.shape[2], cached + new.shape[1]
+    pages = table[first // page_tokens : -(-end // page_tokens)].tolist()
+    base = first - first % page_tokens
+    in_one_piece = pages == list(range(pages[0], pages[0] + len(pages)))  # Usual, and then nothing is copied.
+    held = plane.narrow(1, pages[0], len(pages)) if in_one_piece else plane[:, pages]
+    tokens = held.flatten(1, 2)
+    tokens[:, cached - base : end - base] = new
+    if not in_one_piece:
+        changed = (cached - base) // page_tokens
+        plane[:, pages[changed:]] = tokens.view(held.shape)[:, changed:]
+    return tokens[:, first - base : end - base]
+
+
+def _attend_row(queries: Tensor, seen: Tensor, window: int) -> Tensor:
+    """The queries belong to the last tokens of `seen`."""
+    (count, _, width), (_, length, kv_heads, _) = queries.shape, seen.shape
+    keys, values = seen.transpose(1, 2).chunk(2)
     if count == 1:  # The heads that share a key act as that key's queries, and need no mask.
         grouped = queries.view(1, kv_heads, -1, width)
-        return functional.scaled_dot_product_attention(grouped, keys, values).reshape(1, heads, width)
-    distance = torch.arange(cached, end)[:, None] - torch.arange(first, end)
-    visible = ((distance >= 0) & (distance < (window or end))).to(queries.device)
+        return functional.scaled_dot_product_attention(grouped, keys, values).reshape(1, -1)
+    order = torch.arange(length, device=queries.device)
+    distance = order[-count:, None] - order
+    visible = (distance >= 0) & (distance < (window or length))
     by_head = queries.transpose(0, 1)[None]
     attended = functional.scaled_dot_product_attention(by_head, keys, values, visible, enable_gqa=True)
-    return attended[0].transpose(0, 1)
+    return attended[0].transpose(0, 1).reshape(count, -1)

@@ -1,6 +1,7 @@
 """A matrix product fused with the norm before it and the activation or residual after it."""
 
 import functools
+import math
 from collections.abc import Callable
 
 import torch
@@ -34,23 +35,28 @@ def project(
     A weight with twice as many rows as `out` has columns is gated: its first half is activated, and
     multiplied by its second.
     """
-    if gain is not None:
-        x = functional.rms_norm(x, gain.shape, gain, eps)
-    y = _product(x, weight)
+    if len(x) == 1:
+        y = _one_row(x, weight, gain, eps)
+    else:
+        y = functional.linear(x if gain is None else functional.rms_norm(x, gain.shape, gain, eps), weight)
     if bias is not None:
         y += bias
-    width = out.shape[1]
-    activate = ACTIVATIONS[activation]
-    y = activate(y) if y.shape[1] == width else activate(y[:, :width]) * y[:, width:]
+    if y.shape == out.shape:
+        y = ACTIVATIONS[activation](y)
+    else:
+        gate, up = y.chunk(2, 1)
+        y = up.mul_(ACTIVATIONS[activation](gate))
     if accumulate:
         out += y
     else:
         out.copy_(y)
 
 
-def _product(x: Tensor, weight: Tensor) -> Tensor:
-    if len(x) > 1:
-        return functional.linear(x, weight)
+def _one_row(x: Tensor, weight: Tensor, gain: Tensor | None, eps: float) -> Tensor:
+    """In as few operators as can be: between two sweeps of the weights, each runs from a cold cache."""
+    if gain is not None:
+        length = torch.linalg.vector_norm(x, dtype=torch.float32).item()
+        x = x.mul((length * length / len(gain) + eps or math.nan) ** -0.5).mul_(gain)
     # BLAS often gives a matrix-vector product one thread. A batch of them gets every thread.
     parts = _parts(len(weight), torch.get_num_threads())
     return torch.bmm(x.expand(parts, 1, -1), weight.view(parts, -1, x.shape[1]).mT).view(1, -1)
