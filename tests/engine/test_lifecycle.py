@@ -67,13 +67,30 @@ def test_a_huge_prompt_is_refused_without_being_tokenized(llm, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("temperature", -1), ("temperature", float("nan")), ("temperature", "hot"), ("top_p", 0), ("top_p", 1.1),
-        ("top_k", -2), ("top_k", 1.5), ("min_p", 2), ("repetition_penalty", 0), ("frequency_penalty", None),
-        ("presence_penalty", 3), ("n", 0), ("n", True), ("max_tokens", 0), ("seed", 2**64), ("logprobs", 21),
-        ("stop", ""), ("stop", [3]), ("stop_token_ids", 3), ("logit_bias", {1: float("inf")}),
-        ("logit_bias", [1]), ("ignore_eos", "no"),
+        ("temperature", -1),
+        ("temperature", float("nan")),
+        ("temperature", "hot"),
+        ("top_p", 0),
+        ("top_p", 1.1),
+        ("top_k", -2),
+        ("top_k", 1.5),
+        ("min_p", 2),
+        ("repetition_penalty", 0),
+        ("frequency_penalty", None),
+        ("presence_penalty", 3),
+        ("n", 0),
+        ("n", True),
+        ("max_tokens", 0),
+        ("seed", 2**64),
+        ("logprobs", 21),
+        ("stop", ""),
+        ("stop", [3]),
+        ("stop_token_ids", 3),
+        ("logit_bias", {1: float("inf")}),
+        ("logit_bias", [1]),
+        ("ignore_eos", "no"),
     ],
-)  # fmt: skip
+)
 def test_bad_sampling_values_are_refused_by_name(llm, name, value):
     with pytest.raises(InputError, match=name):
         SamplingParams(**{name: value})
@@ -86,10 +103,17 @@ def test_bad_sampling_values_are_refused_by_name(llm, name, value):
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("device", "cuda:99"), ("device", "tpu"), ("dtype", "int8"), ("graphs", "some"), ("max_model_len", 257),
-        ("max_num_seqs", 0), ("kv_cache_tokens", -1), ("gpu_memory_utilization", 2), ("load_format", "gguf"),
+        ("device", "cuda:99"),
+        ("device", "tpu"),
+        ("dtype", "int8"),
+        ("graphs", "some"),
+        ("max_model_len", 257),
+        ("max_num_seqs", 0),
+        ("kv_cache_tokens", -1),
+        ("gpu_memory_utilization", 2),
+        ("load_format", "gguf"),
     ],
-)  # fmt: skip
+)
 def test_bad_engine_options_are_refused_by_name(tiny, name, value):
     with pytest.raises(InputError, match=name):
         LLM(tiny(), **{name: value})

@@ -1,4 +1,4 @@
-"""Compiles the kernels of a decode and a mixed step for a GPU that need not exist, and prints their PTX facts.
+"""Compiles the kernels of a decode and a mixed step without a GPU, and prints which use dependent launch.
 
 python -m support.compile_kernels FOLDER CAPABILITY
 """

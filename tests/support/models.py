@@ -27,19 +27,33 @@ VARIANTS = {
     "llama": ("llama", _rope("default")),
     "llama-biased-tied": ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
     "llama-wide-heads": ("llama", {"head_dim": 40, "num_key_value_heads": 6, "hidden_act": "gelu_new"}),
-    "llama3-rope": ("llama", _rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, **_ORIGINAL)),
+    "llama3-rope": (
+        "llama",
+        _rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, **_ORIGINAL),
+    ),
     "linear-rope": ("llama", _rope("linear", factor=4.0)),
     "dynamic-rope": ("llama", {**_rope("dynamic", factor=8.0), "max_position_embeddings": 24}),
     "yarn-rope": ("qwen2", _rope("yarn", factor=8.0, **_ORIGINAL)),
-    "long-rope": ("llama", _rope("longrope", short_factor=[1.5] * 8, long_factor=[5.0] * 8, factor=8.0, **_ORIGINAL)),
+    "long-rope": (
+        "llama",
+        _rope("longrope", short_factor=[1.5] * 8, long_factor=[5.0] * 8, factor=8.0, **_ORIGINAL),
+    ),
     "mistral": ("mistral", {"sliding_window": 20}),
     "qwen2": ("qwen2", _HALF_WINDOWED),
     "qwen3": ("qwen3", {"head_dim": 32, "tie_word_embeddings": True, **_HALF_WINDOWED}),
     "opt": ("opt", {"ffn_dim": 160}),
     "opt-norms-after": ("opt", {"ffn_dim": 160, "do_layer_norm_before": False, "word_embed_proj_dim": 48}),
-    "opt-bare": ("opt", {"ffn_dim": 160, "enable_bias": False, "layer_norm_elementwise_affine": False,
-                         "activation_function": "gelu", "tie_word_embeddings": False}),
-}  # fmt: skip
+    "opt-bare": (
+        "opt",
+        {
+            "ffn_dim": 160,
+            "enable_bias": False,
+            "layer_norm_elementwise_affine": False,
+            "activation_function": "gelu",
+            "tie_word_embeddings": False,
+        },
+    ),
+}
 
 
 def random_model(config):

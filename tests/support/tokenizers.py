@@ -7,7 +7,8 @@ SPECIAL = ["<pad>", "<s>", "</s>"]
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}"
     "{% if m.role not in ('system', 'user', 'assistant') %}{{ raise_exception('no such role') }}{% endif %}"
-    "[{{ m.role }}]{{ m.content }}{{ eos_token }}{% endfor %}{% if add_generation_prompt %}[assistant]{% endif %}"
+    "[{{ m.role }}]{{ m.content }}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}[assistant]{% endif %}"
 )
 
 
