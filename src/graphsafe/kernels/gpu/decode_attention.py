@@ -102,8 +102,9 @@ def attend_one_token(
     key = load_heads(key_head, key_gain, cos, sin, EPS, 1, 1, WIDTH, BLOCK).to(dtype)
     value = load_heads(key_head + TOKEN_STRIDE, None, None, None, EPS, 1, 1, WIDTH, BLOCK)
     channels = tl.arange(0, BLOCK)[None, :]
-    tl.store(keys + new_at + channels, key, mask=(channels < WIDTH) & (split == 0))
-    tl.store(values + new_at + channels, value, mask=(channels < WIDTH) & (split == 0))
+    if split == 0:
+        tl.store(keys + new_at + channels, key, mask=channels < WIDTH)
+        tl.store(values + new_at + channels, value, mask=channels < WIDTH)
 
     # The first split begins with the new token itself, from registers.
     top = tl.where(split == 0, tl.sum(queries.to(tl.float32) * key.to(tl.float32), 1) * SCALE, NO_SCORE)
