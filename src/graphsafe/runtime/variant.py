@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Hashable
 from operator import is_
 from typing import Any
@@ -30,6 +31,7 @@ class Variant:
         self.graph: Graph | None = None
         self.blocker: Fallback | None = trace.blockers[0] if trace.blockers else None
         self.failed_captures = 0
+        self._warm_threads = {threading.get_ident()}
         self._frozen = frozen
         self._guard = Snapshot(argument_roots(call), open_modules=False) if frozen else state
         self._objects = call.objects
@@ -60,6 +62,13 @@ class Variant:
     def _conflicts(self, index: int, tensor: torch.Tensor) -> bool:
         address = storage_address(tensor)
         return address in self.storages and (index in self._written or address in self.trace.written)
+
+    def needs_warm_up(self) -> bool:
+        """CUDA libraries make a handle for each thread, and cannot do that in a capture."""
+        if self.trace.device.type != "cuda" or threading.get_ident() in self._warm_threads:
+            return False
+        self._warm_threads.add(threading.get_ident())
+        return True
 
     def storage_changed(self, call: Call) -> bool:
         tensors = call.tensors

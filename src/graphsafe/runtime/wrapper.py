@@ -125,7 +125,9 @@ class Graphed(Transparent):
         if variant.blocker:
             self._fall_back(variant.blocker)
             return None
-        return functools.partial(self._replay if variant.graph else self._capture, variant, call)
+        if variant.graph:
+            return functools.partial(self._replay, variant, call)
+        return None if variant.needs_warm_up() else functools.partial(self._capture, variant, call)
 
     def _own_key(self, call: Call) -> Hashable:
         if self._user_key is None:
