@@ -1,7 +1,9 @@
 """Keys, arguments and results."""
 
 import collections
+import copy
 import dataclasses
+import operator
 import threading
 
 import pytest
@@ -290,3 +292,43 @@ def test_graphed_loads_neither_transformers_nor_triton():
         print(step.stats().replays, [name for name in ("transformers", "triton") if name in sys.modules])
     """)
     assert run.stdout.strip() == "2 []", run.stderr
+
+
+def test_what_existed_before_the_call_comes_back_as_the_same_object(device):
+    weight, items = torch.ones(2, device=device), [1]
+
+    @graphed(strict=True)
+    def step(options, first, second):
+        options.shift.add_(weight)
+        return options, first, weight, items, first is second, options.shift is weight
+
+    for shared, own in [(False, False)] * 3 + [(True, False)] * 3 + [(False, True)] * 3:
+        options, first = Options(1.0, weight if own else weight.clone()), [2]
+        found = step(options, first, first if shared else [2])
+        assert all(map(operator.is_, found, (options, first, weight, items, shared, own)))
+    assert replays(step) == 6
+
+
+def test_attributes_of_tensor_arguments_are_guarded(device):
+    def function(x):
+        return x * getattr(x, "scale", 1)
+
+    step, x = graphed(function), torch.ones(2, device=device)
+    settle(step, function, x)
+    for x.scale in (2, 3):
+        settle(step, function, x)
+
+
+def test_torchs_own_fast_paths_give_the_same_bits(device):
+    model = torch.nn.MultiheadAttention(32, 4, batch_first=True).to(device).eval()
+    x = torch.randn(3, 5, 32, device=device)
+    settle(graphed(model), model, x, x, x)
+
+
+def test_a_copy_has_its_own_module_and_graphs():
+    step, x = graphed(torch.nn.Linear(2, 2), max_graphs=3), torch.ones(2)
+    settle(step, step.__wrapped__, x)
+    twin = copy.deepcopy(step)
+    twin.__wrapped__.bias.add_(1)
+    settle(twin, twin.__wrapped__, x)
+    assert not torch.equal(twin(x), step(x))

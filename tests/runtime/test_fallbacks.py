@@ -1,6 +1,10 @@
 """What no graph can hold runs eagerly, with a record that names the line."""
 
+import os
 import random
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
 
 import pytest
 import torch
@@ -20,6 +24,11 @@ BLOCKED = {
     "upload": ("H2", lambda x: x + torch.tensor([1.0], device=x.device)),
     "sparse": ("H8", lambda x: x.to_sparse().to_dense()),
     "reseed": ("H25", lambda x: torch.manual_seed(1) and x + torch.randn_like(x)),
+    "indices": ("H1", lambda x: torch.tensor_split(x, x.argmax().cpu()[None])[0]),
+    "thread": ("H4", lambda x: ThreadPoolExecutor(1).submit(torch.sin, x).result() + 1),
+    "storage": ("H8", lambda x: x.as_strided((2,), (1,), 1) + 1),
+    "clock": ("H9", lambda x: x * min(datetime.now().year, 2)),
+    "entropy": ("H25", lambda x: x * len(uuid.uuid4().hex)),
     "python draw": ("H25", lambda x: x * random.Random(1).random()),
 }
 
@@ -146,3 +155,33 @@ def test_the_environment_overrides_every_call_site(monkeypatch):
     monkeypatch.setenv("GRAPHSAFE", "of")
     with pytest.raises(ValueError, match="GRAPHSAFE"):
         step(x)
+
+
+def test_an_inner_key_is_not_ignored(device, monkeypatch):
+    def scale(x):
+        return int(os.environ["GRAPHSAFE_TEST_SCALE"])
+
+    inner, x = graphed(lambda x: x * scale(x), key=scale), torch.ones(1, device=device)
+    unkeyed, keyed = graphed(lambda x: inner(x) + 1), graphed(lambda x: inner(x) + 1, key=scale)
+    for value in (1, 1, 1, 5, 5):
+        monkeypatch.setenv("GRAPHSAFE_TEST_SCALE", str(value))
+        assert unkeyed(x) == keyed(x) == value + 1
+    assert (blamed(unkeyed)[0], replays(keyed)) == ("H10", 3)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
+def test_a_mask_that_torch_inspects_in_c_is_a_host_read(device):
+    layer = torch.nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    model, x = torch.nn.TransformerEncoder(layer, 1).to(device).eval(), torch.randn(1, 3, 8, device=device)
+    step = graphed(model)
+    for padded in (0, 0, 0, 2):
+        mask = torch.arange(3, device=device)[None] == padded
+        assert_same(step(x, src_key_padding_mask=mask), model(x, src_key_padding_mask=mask))
+    assert blamed(step)[0] == "H1"
+
+
+def test_a_tensor_from_beyond_the_guards_that_changes_is_noticed(device):
+    feed = iter([torch.full((1,), value, device=device) for value in range(5)])
+    step = graphed(lambda x: x + next(feed))
+    assert [step(torch.zeros(1, device=device)).item() for _ in range(5)] == [0, 1, 2, 3, 4]
+    assert blamed(step)[0] == "H13"

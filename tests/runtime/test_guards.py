@@ -1,7 +1,9 @@
 """Python state that changes between calls. Each case also runs frozen, which shows the stale answer."""
 
 import functools
+import threading
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -21,6 +23,19 @@ class Slotted:
     __slots__ = ("gain",)
 
 
+class Cache:
+    def __init__(self, tensor, gain=1):
+        self.tensor, self.gain = tensor, gain
+
+
+SHARED = Cache(None)
+
+
+@pytest.fixture(autouse=True)
+def imported_setting(monkeypatch):
+    monkeypatch.setattr("support.BIAS", 0, raising=False)
+
+
 class Net(torch.nn.Module):
     offset = 1
 
@@ -30,10 +45,23 @@ class Net(torch.nn.Module):
         self.config = types.SimpleNamespace(flags={"negate": False}, table=np.ones(2), powers=[1])
         self.slotted = Slotted()
         self.slotted.gain = 1
+        self.module, self.event = types.ModuleType("settings"), threading.Event()
+        self.module.bias = 0
+        self.proxy, self.weak = types.MappingProxyType({"bias": [0]}), weakref.ref(SHARED)
         self.finish = functools.partial(torch.mul, other=1)
 
     def forward(self, x):
         x = scaled(self.blocks(x)) * self.slotted.gain + self.offset + float(self.config.table[0])
+        import support
+
+        x = (
+            x
+            + self.module.bias
+            + self.event.is_set()
+            + self.proxy["bias"][0]
+            + self.weak().gain
+            + support.BIAS
+        )
         x = self.finish(x * sum(self.config.powers))
         return -x if self.config.flags.get("negate") else x
 
@@ -65,6 +93,14 @@ CHANGES = {
     "array written": lambda net, _: net.config.table.fill(5),
     "slot": lambda net, _: setattr(net.slotted, "gain", 3),
     "partial": lambda net, _: net.finish.keywords.update(other=4),
+    "module held as an attribute": lambda net, _: setattr(net.module, "bias", 2),
+    "module imported inside": lambda _, patch: patch.setattr("support.BIAS", 2),
+    "event": lambda net, _: net.event.set(),
+    "behind a proxy": lambda net, _: net.proxy["bias"].insert(0, 2),
+    "behind a weak reference": lambda _, patch: patch.setattr(SHARED, "gain", 2),
+    "global hook": lambda _, patch: patch.setitem(
+        torch.nn.modules.module._global_forward_hooks, -1, lambda module, args, out: out + 1
+    ),
     "class attribute": lambda _, patch: patch.setattr(Net, "offset", 9),
     "global of a called function": lambda _, patch: patch.setitem(globals(), "SCALE", 5),
 }
@@ -101,11 +137,6 @@ def test_weights_written_in_place_need_no_new_graph(device):
     net.load_state_dict(Net().state_dict())
     settle(step, net, x)
     assert step.stats().captures == 1
-
-
-class Cache:
-    def __init__(self, tensor, gain=1):
-        self.tensor, self.gain = tensor, gain
 
 
 @pytest.mark.parametrize("frozen", [False, True])

@@ -1,7 +1,10 @@
 """Captures that fail. The call still does its work once, and the process is left as it was found."""
 
 import gc
+import inspect
+import itertools
 import os
+import sys
 
 import pytest
 import torch
@@ -9,6 +12,7 @@ from support.graphs import assert_same, blamed, replays, settle
 from support.process import run_code
 
 from graphsafe import HazardError, graphed
+from graphsafe.runtime import private
 
 
 def troubled():
@@ -205,3 +209,32 @@ def test_raw_triton_launches_replay_and_are_never_lost(make_trouble):
         broken(x)
     assert (x.item(), broken(x).item()) == (7, 8)
     assert_cuda_is_healthy(torch.cuda.default_stream())
+
+
+def test_ctrl_c_anywhere_leaves_no_mode_or_hook_behind():
+    def interrupt_after(calls):
+        def trace(frame, event, arg):
+            nonlocal calls
+            resumed = (
+                frame.f_code.co_flags & inspect.CO_GENERATOR
+            )  # Python ignores errors in one that closes.
+            if not resumed and (calls := calls - 1) == 0:
+                raise KeyboardInterrupt
+
+        return trace
+
+    model, x, callbacks = torch.nn.Linear(2, 2), torch.ones(1, 1, 2), list(gc.callbacks)
+    for calls in itertools.count(1, 7):
+        step = graphed(model)
+        with torch.inference_mode():
+            sys.settrace(interrupt_after(calls))
+            try:
+                step(x), step(x)
+                break
+            except KeyboardInterrupt:
+                pass
+            finally:
+                sys.settrace(None)
+            assert (private.mode_depth(), sys.getprofile(), gc.callbacks) == (0, None, callbacks)
+            settle(step, model, x)
+    assert calls > 500

@@ -12,7 +12,7 @@ import torch
 from graphsafe.errors import InputError, brief
 from graphsafe.runtime import private
 from graphsafe.runtime.memory import Layout, overlaps
-from graphsafe.runtime.structure import Flattener, TooDeepError, rebuild
+from graphsafe.runtime.structure import Builder, Flattener, TooDeepError
 
 
 class UnkeyableError(Exception):
@@ -26,28 +26,30 @@ class Call:
         flattener = Flattener()
         try:
             # Static arguments go first, which makes their tensors a prefix of the list.
-            for place in static:
-                if isinstance(place, str):
-                    flattener.shape_of(kwargs.get(place))
-                elif place < len(args):
-                    flattener.shape_of(args[place])
+            shapes = [flattener.shape_of(_argument_at(place, args, kwargs)) for place in static]
             self.static_count = len(flattener.tensors)
-            self._shape = (flattener.shape_of(args), flattener.shape_of(kwargs) if kwargs else None)
+            self._shapes = (*shapes, flattener.shape_of(args), flattener.shape_of(kwargs))
         except TooDeepError:
             raise UnkeyableError("an argument contains itself or is nested too deeply") from None
-        self.tensors, self.objects = flattener.tensors, flattener.objects
+        self.tensors, self.containers = flattener.tensors, flattener.containers
+        # Attributes that were set on a tensor are guarded as any object's are.
+        self.objects = flattener.objects + [vars(tensor) for tensor in self.tensors if vars(tensor)]
         if not all(map(private.is_plain, self.tensors)):
             raise UnkeyableError("an argument is a sparse, nested, quantized or subclassed tensor")
         self.key: Hashable = (
-            self._shape,
-            tuple([(Layout.of(tensor), type(tensor), tensor.requires_grad) for tensor in self.tensors]),
+            self._shapes,
+            tuple(
+                [
+                    (Layout.of(tensor), type(tensor), tensor.requires_grad, not vars(tensor))
+                    for tensor in self.tensors
+                ]
+            ),
             overlaps(self.tensors),
         )
 
     def with_tensors(self, tensors: Sequence[torch.Tensor]) -> Call:
-        positional, named = self._shape
-        args = rebuild(positional, tensors, self.objects)
-        return Call(args, rebuild(named, tensors, self.objects) if named else {}, self._static_places)
+        *_, args, kwargs = map(Builder(tensors, self.objects).build, self._shapes)
+        return Call(args, kwargs, self._static_places)
 
     def was_modified(self) -> bool:
         """True if the function changed a container that it was given, or a tensor's layout."""
@@ -57,6 +59,12 @@ class Call:
             return True
         same_leaves = all(map(is_, (*now.tensors, *now.objects), (*self.tensors, *self.objects)))
         return now.key != self.key or not same_leaves
+
+
+def _argument_at(place: int | str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
+    if isinstance(place, str):
+        return kwargs.get(place)
+    return args[place] if place < len(args) else None
 
 
 def static_places(function: Callable[..., Any], static: str | Iterable[int | str]) -> tuple[int | str, ...]:
@@ -83,4 +91,4 @@ def static_places(function: Callable[..., Any], static: str | Iterable[int | str
             places += [item, *positional[item : item + 1]]
         else:
             raise InputError(f"static names {brief(item)}, but the arguments are ({', '.join(names)})")
-    return tuple(places)
+    return tuple(dict.fromkeys(places))

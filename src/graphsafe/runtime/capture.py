@@ -19,6 +19,7 @@ from graphsafe.runtime.backend import Backend, Executable, Recording
 from graphsafe.runtime.call import Call
 from graphsafe.runtime.guards import Snapshot
 from graphsafe.runtime.inputs import InputBuffers, copy_back
+from graphsafe.runtime.memory import storage_address
 from graphsafe.runtime.observer import Observer
 from graphsafe.runtime.operators import BUILT_FROM_DATA
 from graphsafe.runtime.report import Fallback
@@ -41,8 +42,10 @@ class Graph:
     def replay(self, call: Call, state: Snapshot, *, borrow: bool) -> Any:
         self.backend.take_turn()
         self.inputs.load(call.tensors)
-        self.executable.replay()
-        copy_back(self.written_inputs, call.tensors)
+        try:
+            self.executable.replay()
+        finally:  # An operator on the tape may raise after earlier ones have written.
+            copy_back(self.written_inputs, call.tensors)
         return self.results.hand_out(call, state, borrow=borrow)
 
 
@@ -170,17 +173,23 @@ class Capture:
     def _check(self, recorder: _Recorder, result: object, captured: Call) -> Results | None:
         """Abandon the capture unless a replay would do all that this call did."""
         recorder.check_complete(self._home)
-        if reason := side_effect(captured, self._state):
-            recorder.hazard(Fallback("H12", reason, *self._home))
+        known = {0, *self._trace.touched, *self._state.storages, *map(storage_address, captured.tensors)}
+        if not recorder.opaque and any(it.data_ptr() not in known for it in recorder.tape.externals.values()):
+            reason = (
+                "it uses a tensor that comes from beyond the guards, and is not the one of its first call"
+            )
+            recorder.hazard(Fallback("H13", reason, *self._home))
+        if effect := side_effect(captured, self._state):
+            recorder.hazard(Fallback("H12", effect, *self._home))
         if captured.was_modified():
             reason = (
                 "it changed an argument's container or layout in the capture only, and the change was lost"
             )
             raise Fallback("H12", reason, *self._home).error()
-        if part := unrepeatable_part(result, self._state):
+        if part := unrepeatable_part(result, captured, self._state):
             recorder.hazard(Fallback("H12", f"it returns {part}, which a replay cannot rebuild", *self._home))
             return None
-        results = Results(result, captured, self._state, self._state.storages.keys())
+        results = Results(result, captured, self._state)
         returned = {recorder.tape.buffer_of(tensor) for tensor in results.owned}
         if recorder.logging and not returned.issuperset(recorder.tape.alive):
             gc.collect()  # Quick, and safe: all that is older than the capture is frozen.

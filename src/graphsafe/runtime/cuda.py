@@ -121,7 +121,7 @@ class CudaRecording:
         if opaque and not usable:
             return False
         with torch.cuda.stream(self._stream), torch.inference_mode():
-            alive = dict(tape.alive)
+            alive = tape.alive
             if opaque:  # The log lacks that launch, but the part of the graph that exists has it.
                 self._graph.replay()
             for storage in alive.values():

@@ -9,7 +9,10 @@ from __future__ import annotations
 
 import contextvars
 import functools
+import sys
+import threading
 import types
+import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Iterable, Mapping
 from itertools import chain, zip_longest
@@ -28,6 +31,7 @@ _MAX_BUFFER_BYTES = 1 << 20
 _MISSING = object()
 # These keep caches and counters of their own, which say nothing about the computation.
 _PLUMBING = {"logging", "threading", "_thread", "concurrent", "asyncio", "weakref", "typing", "pathlib"}
+_MAPPINGS: tuple[Any, ...] = (OrderedDict, dict, types.MappingProxyType)
 _TENSOR_FIELDS = attrgetter("shape", "dtype", "requires_grad")
 
 # A root's name, or (parent, separator, key). Spelt out only when it is reported.
@@ -53,6 +57,8 @@ class Snapshot:
         self._paths: list[Path] = []
         self._pending: deque[tuple[Path, object]] = deque(self.roots)
         self._globals: dict[tuple[int, str], dict[str, Any]] = {}
+        self._names: dict[str, None] = {}
+        self._held_modules: list[types.ModuleType] = []
         self._containers: list[Collection[object]] = []
         self._sizes: list[int] = []
         self._contents: list[object] = []
@@ -63,17 +69,12 @@ class Snapshot:
         self._drain()
 
     def watch_globals(self, namespace: dict[str, Any], names: Collection[str]) -> None:
-        """Add the globals that a function names, and what it names in the modules among them."""
-        spaces = [namespace]
-        for space in spaces:
-            for name in names:
-                value = space.get(name, _MISSING)
-                if isinstance(value, types.ModuleType):
-                    inner = vars(value)
-                    if not is_library(inner.get("__name__")) and not any(inner is seen for seen in spaces):
-                        spaces.append(inner)
-                if value is not _MISSING:
-                    self._watch_global(space, name)
+        """Add what a function's names may mean: its globals, and attributes of the modules within reach."""
+        prefixes = ("", f"{namespace.get('__package__')}.")
+        imported = [sys.modules.get(prefix + name) for name in names for prefix in prefixes]
+        self._watch_names([namespace, *_user_namespaces(imported)], names)
+        self._names.update(dict.fromkeys(names))
+        self._watch_names(_user_namespaces(self._held_modules), self._names)
 
     def untouched(self) -> bool:
         return (
@@ -101,10 +102,19 @@ class Snapshot:
         """The place of an object in `objects`, which is the same in every equal snapshot."""
         return self._numbers.get(id(value))
 
+    def _watch_names(self, spaces: list[dict[str, Any]], names: Collection[str]) -> None:
+        for space in spaces:  # It grows: `package.module.value` is found a step at a time.
+            for name in [name for name in names if name in space]:
+                spaces += [
+                    it for it in _user_namespaces([space[name]]) if not any(it is seen for seen in spaces)
+                ]
+                self._watch_global(space, name)
+
     def _watch_global(self, namespace: dict[str, Any], name: str) -> None:
         if (id(namespace), name) not in self._globals:
             self._globals[id(namespace), name] = namespace
-            self._probe(name, functools.partial(namespace.get, name, _MISSING))
+            read = functools.partial(namespace.get, name, _MISSING)
+            self._probe(name, read, by_identity=isinstance(read(), types.ModuleType))
             self._drain()
 
     def _drain(self) -> None:
@@ -136,6 +146,12 @@ class Snapshot:
         if kind is types.MethodType:
             self._pending += [("self", value.__self__), (path, value.__func__)]
             return kind
+        if issubclass(kind, types.ModuleType):
+            self._held_modules.append(value)
+        elif kind is weakref.ref:
+            self._probe(path, value)
+        elif kind is threading.Event:
+            self._probe(path, value.is_set)
         closed = issubclass(kind, torch.nn.Module) and not self._open_modules
         if closed or issubclass(kind, types.ModuleType) or str(kind.__module__).split(".")[0] in _PLUMBING:
             return id(value)
@@ -178,13 +194,12 @@ class Snapshot:
 
     def _visit_contents(self, path: Path, value: Any) -> object:
         kind = type(value)
-        if issubclass(kind, dict):
-            self._watch(dict.values(value))
-            keys = OrderedDict.keys(value) if issubclass(kind, OrderedDict) else dict.keys(value)
-            if keys:
+        if base := next((base for base in _MAPPINGS if issubclass(kind, base)), None):
+            self._watch(base.values(value))
+            if keys := base.keys(value):
                 self._watch(keys)
                 self._pending.append((path, tuple(keys)))
-                self._follow(path, "[", dict.items(value))
+                self._follow(path, "[", base.items(value))
             return len(keys)
         if issubclass(kind, (list, tuple, deque, set, frozenset)):
             self._watch(value)
@@ -229,10 +244,15 @@ class Snapshot:
         self._sizes.append(len(container))
         self._contents.extend(container)
 
-    def _probe(self, path: Path, read: Callable[[], object]) -> None:
+    def _probe(self, path: Path, read: Callable[[], object], *, by_identity: bool = False) -> None:
         value = read()
         self._probes.append((read, value))
-        self._pending.append((path, value))
+        self._pending.append((path, id(value) if by_identity else value))
+
+
+def _user_namespaces(values: Iterable[object]) -> list[dict[str, Any]]:
+    spaces = (vars(value) for value in values if issubclass(type(value), types.ModuleType))
+    return [space for space in spaces if not is_library(space.get("__name__"))]
 
 
 def _mark(tensor: torch.Tensor) -> object:

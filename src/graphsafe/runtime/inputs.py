@@ -24,8 +24,9 @@ class InputBuffers:
         """The tensors that the function is captured on: aliases, so that it cannot reshape ours."""
         tensors = list(given)
         for index, buffer in zip(self._copied, self._buffers, strict=True):
-            kind = type(given[index])
-            tensors[index] = buffer.detach() if kind is torch.Tensor else buffer.as_subclass(kind)
+            original = given[index]
+            tensors[index] = torch.Tensor.as_subclass(buffer.detach(), type(original))
+            tensors[index].requires_grad_(original.requires_grad).__dict__ = vars(original)
         return tensors
 
     def load(self, given: Sequence[torch.Tensor]) -> None:

@@ -6,14 +6,15 @@ steer libraries away from their fast paths.
 
 from __future__ import annotations
 
+import datetime
 import gc
 import io
+import os
 import random
 import sys
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any, Protocol
 
@@ -26,6 +27,17 @@ _HOST_READS = {"item", "tolist", "numpy", "__bool__", "__float__", "__int__"}
 _RAW_ACCESS = {"data_ptr", "_to_dlpack", "_to_dlpack_versioned"}
 _WAITS = {"synchronize", "query", "elapsed_time", "_cuda_synchronize", "_cuda_emptyCache"}
 _RESEEDS = {"manual_seed", "seed", "set_state", "get_state", "set_offset", "graphsafe_set_state"}
+_CLOCKS = {"now", "utcnow", "today"}
+_TRITON_LAUNCHERS = {"triton.runtime.jit", "triton.runtime.interpreter", "triton.compiler.compiler"}
+_HAND_OFFS = {
+    ("threading", "start"),
+    ("threading", "wait"),
+    ("queue", "put"),
+    ("queue", "get"),
+    ("concurrent.futures._base", "result"),
+    ("concurrent.futures.thread", "submit"),
+    ("subprocess", "__init__"),
+}
 _BUILDS = {"tensor", "new_tensor", "from_numpy", "frombuffer"}
 
 
@@ -38,8 +50,7 @@ class Listener(Protocol):
     def opaque_launch(self, location: Location) -> None: ...
 
 
-@contextmanager
-def watching(listener: Listener) -> Iterator[None]:
+def watch(listener: Listener, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     seen: set[tuple[CodeType, int]] = set()
 
     thread, collecting = threading.get_ident(), set[int]()
@@ -58,26 +69,35 @@ def watching(listener: Listener) -> Iterator[None]:
             return
         if event == "c_call":
             _on_builtin(listener, frame, callee)
-        elif event == "call" and (function := (frame.f_code, id(frame.f_globals))) not in seen:
-            seen.add(function)
-            module = frame.f_globals.get("__name__")
-            if not is_library(module):
-                listener.entered(frame.f_code, frame.f_globals)
-            elif module in ("triton.runtime.jit", "triton.runtime.interpreter", "triton.compiler.compiler"):
-                listener.opaque_launch(user_line(frame))
+        elif event == "call" and (entered := (frame.f_code, id(frame.f_globals))) not in seen:
+            seen.add(entered)
+            _on_function(listener, frame)
 
     previous: Any = sys.getprofile()
-    gc.callbacks.insert(0, first_callback)
-    gc.callbacks.append(last_callback)
-    sys.setprofile(hook)
     try:
-        yield
+        gc.callbacks[:] = first_callback, *gc.callbacks, last_callback
+        sys.setprofile(hook)
+        return function(*args, **kwargs)
     finally:
-        sys.setprofile(previous if callable(previous) else None)
-        gc.callbacks.remove(first_callback)
-        gc.callbacks.remove(last_callback)
-        if hasattr(previous, "enable"):  # cProfile's hook is not a Python function.
-            previous.enable()
+        try:
+            sys.setprofile(None)  # Runs the hook one last time, where Ctrl-C can still land.
+        finally:
+            gc.callbacks[:] = [it for it in gc.callbacks if it not in (first_callback, last_callback)]
+            if hasattr(previous, "enable"):  # cProfile's hook is not a Python function.
+                previous.enable()
+            else:
+                sys.setprofile(previous)
+
+
+def _on_function(listener: Listener, frame: FrameType) -> None:
+    module = frame.f_globals.get("__name__")
+    if not is_library(module):
+        listener.entered(frame.f_code, frame.f_globals)
+    elif module in _TRITON_LAUNCHERS:
+        listener.opaque_launch(user_line(frame))
+    elif (module, frame.f_code.co_name) in _HAND_OFFS:
+        reason = "work is handed to another thread or process, where it cannot be observed"
+        listener.hazard(Fallback("H4", reason, *user_line(frame)))
 
 
 def _on_builtin(listener: Listener, frame: FrameType, callee: Any) -> None:
@@ -91,15 +111,17 @@ def _on_builtin(listener: Listener, frame: FrameType, callee: Any) -> None:
     found = None
     if from_torch and name in _HOST_READS:
         found = "H1", f"{name}() reads a tensor's value on the host; keep the value on the device"
+    elif from_torch and name == "tensor_split":  # Given a tensor of indices, it reads them unseen.
+        found = "H1", "tensor_split may read its indices on the host; use split or chunk"
     elif from_torch and name in _WAITS:
         found = "H1", "the host waits for the device; do that outside the function"
     elif from_torch and name in _BUILDS:
         listener.builds_tensor(user_line(frame))
     elif isinstance(owner, torch.Generator) and name in _RESEEDS:
         found = "H25", "a generator's state is read or set; seed it outside the function"
-    elif isinstance(owner, random.Random):
+    elif isinstance(owner, random.Random) or callee is os.urandom:
         found = "H25", "a random number is drawn in Python; draw it with torch, or pass it in"
-    elif from_user and owner is time:
+    elif from_user and (owner is time or (name in _CLOCKS and _is_date_class(owner))):
         found = "H9", "the clock is used; pass the time in as a tensor"
     elif callee is print or (isinstance(owner, io.IOBase) and name.startswith("write")):
         found = "H12", "output is written, which a replay would not repeat; write it outside the function"
@@ -109,3 +131,7 @@ def _on_builtin(listener: Listener, frame: FrameType, callee: Any) -> None:
         listener.opaque_launch(user_line(frame))  # A function of a compiled extension.
     if found:
         listener.hazard(Fallback(*found, *user_line(frame)))
+
+
+def _is_date_class(owner: object) -> bool:
+    return isinstance(owner, type) and issubclass(owner, datetime.date)

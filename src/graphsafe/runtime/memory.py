@@ -47,14 +47,14 @@ def storage_address(tensor: torch.Tensor) -> int:
 
 
 @lru_cache(maxsize=4096)
-def _span_elements(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+def span_elements(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
     if 0 in shape:
         return 0
     return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
 def span_bytes(tensor: torch.Tensor) -> int:
-    return _span_elements(tensor.shape, tensor.stride()) * tensor.itemsize
+    return span_elements(tensor.shape, tensor.stride()) * tensor.itemsize
 
 
 def overlaps(tensors: Sequence[torch.Tensor]) -> tuple[Group, ...]:

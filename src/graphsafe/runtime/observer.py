@@ -18,16 +18,20 @@ from graphsafe.runtime.source import Location, user_line
 from graphsafe.runtime.tape import Operation, Tape
 
 
-class _Nesting(threading.local):
-    inside = False
+class _Current(threading.local):
+    observer: Observer | None = None
 
 
-_nesting = _Nesting()
+_current = _Current()
 
 
-def inside_another_graph() -> bool:
-    """True if whatever runs now will be part of some other graph, ours or a hand-made one."""
-    return _nesting.inside or private.really_capturing()
+def joins_another_graph(*, keyed: bool) -> bool:
+    """True if the function about to run will be part of some other graph, ours or a hand-made one."""
+    if _current.observer is None:
+        return private.really_capturing()
+    if keyed:
+        _current.observer.inner_key = user_line()
+    return True
 
 
 class Observer(private.DispatchMode):
@@ -36,12 +40,23 @@ class Observer(private.DispatchMode):
         self.tape = Tape()
         self.hazards: list[Fallback] = []
         self.opaque: Location | None = None  # The first launch that bypassed the dispatcher.
+        self.inner_key: Location | None = None  # A call of a graphed function that has a key of its own.
         self.logging = True
         self.busy = False
 
     def run(self, function: Callable[..., Any], call: Call) -> Any:
-        with _conditions_of_capture(), self, interpreter.watching(self):
-            return function(*call.args, **call.kwargs)
+        """Observation and capture must do the same work, so both run under these conditions."""
+        private.install_capture_answer()
+        depth, caching_casts = private.mode_depth(), torch.is_autocast_cache_enabled()
+        try:
+            torch.set_autocast_cache_enabled(False)  # A cached cast of a weight would never be redone.
+            _current.observer, private.capture_answer.yes = self, True
+            with self:
+                return interpreter.watch(self, function, call.args, call.kwargs)
+        finally:
+            _current.observer, private.capture_answer.yes = None, False
+            torch.set_autocast_cache_enabled(caching_casts)
+            private.pop_modes_to(depth)
 
     def entered(self, code: CodeType, namespace: dict[str, Any]) -> None:
         """A function of the user's is about to run for the first time in this call."""
@@ -76,8 +91,7 @@ class Observer(private.DispatchMode):
             return func(*args, **kwargs)
         if isinstance(func, private.Operator) and is_composite(func):
             # Inference mode delivers these whole, which would hide the host reads inside them.
-            with self:
-                return private.run_recipe(func, args, kwargs)
+            return private.run_recipe(self, func, args, kwargs)
         self.busy = True
         try:
             return self._dispatch(func, args, kwargs)
@@ -102,17 +116,3 @@ class Observer(private.DispatchMode):
         elif self.logging:
             self.tape.append(operation, result)
         return result
-
-
-@contextmanager
-def _conditions_of_capture() -> Iterator[None]:
-    """Observation and capture must do the same work, so both run under these, on both back ends."""
-    private.install_capture_answer()
-    caching_casts = torch.is_autocast_cache_enabled()
-    torch.set_autocast_cache_enabled(False)  # A cached cast of a weight would never be redone.
-    _nesting.inside = private.capture_answer.yes = True
-    try:
-        yield
-    finally:
-        _nesting.inside = private.capture_answer.yes = False
-        torch.set_autocast_cache_enabled(caching_casts)

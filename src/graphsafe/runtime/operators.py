@@ -15,7 +15,11 @@ _INDEXING = {"aten::index", "aten::index_put", "aten::index_put_", "aten::_index
 _RESIZING = {"aten::resize_", "aten::resize_as_"}
 # They read a status or a bound back to the host, and carry no tag that says so.
 _UNTAGGED_READS = {"aten::_linalg_check_errors", "aten::_assert_scalar", "aten::_pack_padded_sequence"}
-BUILT_FROM_DATA = "H2", "a tensor is built from Python data; build it once, outside the function"
+BUILT_FROM_DATA = (
+    "H2",
+    "Python data becomes a tensor; build that outside the function, or assign numbers with fill_",
+)
+_LAYOUT_QUERIES = {"aten::_fused_sdp_choice", "aten::is_same_size", "aten::is_pinned"}
 _MASKS = (torch.bool, torch.uint8)
 
 is_composite = cache(private.is_composite)
@@ -76,8 +80,11 @@ def hazard_of(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
 @cache
 def _returns_host_value(operator: private.Operator) -> bool:
     schema = private.schema(operator)
-    if operator.namespace in ("aten", "prim", "profiler"):
-        return torch.Tag.data_dependent_output in operator.tags or schema.name in _UNTAGGED_READS
+    if torch.Tag.data_dependent_output in operator.tags or schema.name in _UNTAGGED_READS:
+        return True
+    plain_results = all("Tensor" not in str(result.type) for result in schema.returns)
+    if operator.namespace == "aten":  # Beside tensors, its numbers are sizes.
+        return bool(schema.returns) and plain_results and schema.name not in _LAYOUT_QUERIES
     return any("Tensor" not in str(result.type) for result in schema.returns)
 
 

@@ -36,9 +36,24 @@ def is_composite(operator: Operator) -> bool:
     return has(name, _COMPOSITE) and not any(has(name, key) for key in ("CPU", "CUDA"))
 
 
-def run_recipe(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Run a composite's own C++ recipe; `decompose` may pick a Python one with other rounding."""
-    return operator._op_dk(_COMPOSITE, *args, **kwargs)
+def run_recipe(mode: DispatchMode, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run a composite's C++ recipe under the mode. `decompose` may pick one that rounds otherwise."""
+    depth = mode_depth()
+    try:
+        _C._push_on_torch_dispatch_stack(mode)
+        return operator._op_dk(_COMPOSITE, *args, **kwargs)
+    finally:
+        pop_modes_to(depth)
+
+
+def mode_depth() -> int:
+    return _C._len_torch_dispatch_stack()
+
+
+def pop_modes_to(depth: int) -> None:
+    """By depth and not by count, because Ctrl-C may land between any push and its pop."""
+    while mode_depth() > depth:
+        _C._pop_torch_dispatch_stack(None)
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
@@ -87,6 +102,11 @@ def ambient_modes() -> Hashable:
         _C._len_torch_function_stack() and torch.get_default_device(),
         torch.cuda.is_initialized() and _C._cuda_getDevice(),
     )
+
+
+def global_module_hooks() -> tuple[object, ...]:
+    module: Any = torch.nn.modules.module
+    return module._global_forward_pre_hooks, module._global_forward_hooks
 
 
 def pytree_node(kind: type) -> Any:

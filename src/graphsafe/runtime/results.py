@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
-from operator import itemgetter
 from typing import Any
 
 import torch
@@ -12,38 +11,48 @@ from graphsafe.runtime import private
 from graphsafe.runtime.call import Call
 from graphsafe.runtime.guards import Snapshot
 from graphsafe.runtime.memory import Layout, allocate_like, copy_values, overlaps, span_bytes, storage_address
-from graphsafe.runtime.structure import Flattener, TooDeepError, is_plain_object, rebuild
+from graphsafe.runtime.structure import Builder, Flattener, TooDeepError, is_plain_object
 
 Tensors = Sequence[torch.Tensor]
 
 
-def _flattener(state: Snapshot) -> Flattener:
-    return Flattener(opens=lambda value: state.number_of(value) is None and is_plain_object(value))
+def _flattener(call: Call, state: Snapshot) -> Flattener:
+    """It leaves alone all that existed before the call, which must come back as the very same object."""
+    given = {id(value) for value in _given(call)}
+    return Flattener(lambda value: id(value) in given or state.number_of(value) is not None, is_plain_object)
 
 
-def unrepeatable_part(result: object, state: Snapshot) -> str | None:
-    flattener = _flattener(state)
+def _given(call: Call) -> list[object]:
+    return [*call.tensors, *call.containers, *call.objects]
+
+
+def unrepeatable_part(result: object, call: Call, state: Snapshot) -> str | None:
+    flattener = _flattener(call, state)
     try:
         flattener.shape_of(result)
     except TooDeepError:
         return "a value that contains itself"
-    if not all(map(private.is_plain, flattener.tensors)):
-        return "a sparse, nested, quantized or subclassed tensor"
-    strangers = (it for it in flattener.objects if state.number_of(it) is None and not isinstance(it, type))
+    if not all(
+        type(it) is torch.Tensor and private.is_plain(it) and not vars(it) for it in flattener.tensors
+    ):
+        return "a sparse, nested or subclassed tensor, or one with attributes"
+    strangers = (it for it in flattener.objects if _object_source(it, call, state) is None)
     return next((f"a new {type(stranger).__name__}" for stranger in strangers), None)
 
 
 class Results:
     """New tensors come back as copies. Arguments, state and views of them come back as they would eagerly."""
 
-    def __init__(self, result: object, captured: Call, state: Snapshot, lasting: Collection[int]) -> None:
-        flattener = _flattener(state)
+    def __init__(self, result: object, captured: Call, state: Snapshot) -> None:
+        flattener = _flattener(captured, state)
         self._shape = flattener.shape_of(result)
-        self._objects = [_object_source(value, captured, state) for value in flattener.objects]
+        self._objects = [
+            source for it in flattener.objects if (source := _object_source(it, captured, state))
+        ]
         self._aliases: dict[int, Callable[[Tensors], torch.Tensor]] = {}
         self.owned: list[torch.Tensor] = []
         for index, tensor in enumerate(flattener.tensors):
-            if alias := _alias_source(tensor, captured.tensors, lasting):
+            if alias := _alias_source(tensor, captured.tensors, state.storages):
                 self._aliases[index] = alias
             else:
                 self.owned.append(tensor.detach())
@@ -61,7 +70,7 @@ class Results:
                 copy_values(copy, tensor)
         for index, alias in self._aliases.items():
             tensors.insert(index, alias(call.tensors))
-        return rebuild(self._shape, tensors, [source(call, state) for source in self._objects])
+        return Builder(tensors, [source(call, state) for source in self._objects]).build(self._shape)
 
 
 def _is_dense(tensor: torch.Tensor) -> bool:
@@ -69,26 +78,26 @@ def _is_dense(tensor: torch.Tensor) -> bool:
     return plain and span_bytes(tensor) == tensor.nbytes
 
 
-def _object_source(value: object, captured: Call, state: Snapshot) -> Callable[[Call, Snapshot], object]:
-    position = next((at for at, given in enumerate(captured.objects) if given is value), None)
+def _object_source(
+    value: object, captured: Call, state: Snapshot
+) -> Callable[[Call, Snapshot], object] | None:
+    position = next((at for at, given in enumerate(_given(captured)) if given is value), None)
     if position is not None:
-        return lambda call, _: call.objects[position]
-    number = state.number_of(value)
-    return (lambda *_: value) if number is None else (lambda _, now: now.objects[number])
+        return lambda call, _: _given(call)[position]
+    if (number := state.number_of(value)) is not None:
+        return lambda _, now: now.objects[number]
+    return (lambda *_: value) if isinstance(value, type) else None
 
 
 def _alias_source(
     tensor: torch.Tensor, arguments: Tensors, lasting: Collection[int]
 ) -> Callable[[Tensors], torch.Tensor] | None:
     for index, argument in enumerate(arguments):
-        if argument is tensor:
-            return itemgetter(index)
-    for index, argument in enumerate(arguments):
         distance = tensor.data_ptr() - argument.data_ptr()
         if tensor.numel() and 0 <= distance < span_bytes(argument):
             return _view_of_argument(index, Layout.of(tensor), distance)
     if tensor.numel() and storage_address(tensor) in lasting:
-        return lambda _: tensor if isinstance(tensor, torch.nn.Parameter) else tensor.detach()
+        return lambda _: tensor.detach()
     return None
 
 

@@ -15,10 +15,12 @@ import torch
 from graphsafe.runtime import private
 
 Shape = tuple[Any, ...]
+Test = Callable[[object], bool]
 _ATOMS = frozenset(
     {type(None), bool, int, str, bytes, range, type(...), torch.Size}
     | {torch.dtype, torch.device, torch.layout, torch.memory_format}
 )
+_CONTAINERS = (list, dict, OrderedDict)
 _NUMBER_TYPES = {"decimal", "fractions", "numpy"}
 _MAX_DEPTH = 64
 
@@ -57,38 +59,52 @@ def constant(value: Any) -> Shape | None:
 
 
 class Flattener:
-    """Collects distinct tensors, and the objects that it does not open, in order of first appearance.
+    """Collects distinct tensors, containers, and the objects that it does not open, in order of appearance.
 
-    `opens` says which other objects are taken apart by their attributes, as dataclasses are.
+    `keeps` says what to leave unopened whatever its type. `opens` says which other objects are taken
+    apart by their attributes, as dataclasses are.
     """
 
-    def __init__(self, opens: Callable[[object], bool] | None = None) -> None:
+    def __init__(self, keeps: Test | None = None, opens: Test | None = None) -> None:
         self.tensors: list[torch.Tensor] = []
+        self.containers: list[object] = []
         self.objects: list[object] = []
         self._numbers: dict[int, int] = {}
-        self._opens = opens
+        self._keeps, self._opens = keeps, opens
 
     def shape_of(self, value: Any, depth: int = 0) -> Shape:
         kind = type(value)
+        if self._keeps is not None and self._keeps(value):
+            return ("object", self._number(value, self.objects))
         if issubclass(kind, torch.Tensor):
             return ("tensor", self._number(value, self.tensors))
         if leaf := constant(value):
             return leaf
         if depth > _MAX_DEPTH:
             raise TooDeepError
-        if kind is tuple or kind is list or _is_record(kind):
+        if kind is tuple or _is_record(kind):
             return ("sequence", kind, self._shapes(value, depth))
-        if kind is dict or kind is OrderedDict:
-            return ("mapping", kind, self._shapes(value, depth), self._shapes(value.values(), depth))
         if kind is slice:
             return ("slice", self._shapes((value.start, value.stop, value.step), depth))
-        if issubclass(kind, dict) and _is_dataclass(kind) and (node := private.pytree_node(kind)):
+        if not (kind in _CONTAINERS or _is_dataclass(kind) or (self._opens and self._opens(value))):
+            return ("object", self._number(value, self.objects))
+        if id(value) in self._numbers:
+            return ("again", self._numbers[id(value)])
+        contents = self._contents(value, depth)
+        return ("container", self._number(value, self.containers), contents)
+
+    def _contents(self, value: Any, depth: int) -> Shape:
+        kind = type(value)
+        if kind is list:
+            return ("sequence", kind, self._shapes(value, depth))
+        if kind in _CONTAINERS:
+            return ("mapping", kind, self._shapes(value, depth), self._shapes(value.values(), depth))
+        if issubclass(kind, dict) and (node := private.pytree_node(kind)):
             children, context = node.flatten_fn(value)  # Such as the results of transformers.
-            return ("pytree", kind, self._shapes(children, depth), self.shape_of(context, depth + 1))
-        if _is_dataclass(kind) or (self._opens is not None and self._opens(value)):
-            attributes = _attributes(value)
-            return ("attributes", kind, tuple(attributes), self._shapes(attributes.values(), depth))
-        return ("object", self._number(value, self.objects))
+            fields = tuple(context) if type(context) is list else context
+            return ("pytree", kind, self._shapes(children, depth), self.shape_of(fields, depth + 1))
+        attributes = _attributes(value)
+        return ("attributes", kind, tuple(attributes), self._shapes(attributes.values(), depth))
 
     def _shapes(self, values: Any, depth: int) -> tuple[Shape, ...]:
         return tuple([self.shape_of(value, depth + 1) for value in values])
@@ -100,32 +116,43 @@ class Flattener:
         return number
 
 
-def rebuild(shape: Shape, tensors: Sequence[torch.Tensor], objects: Sequence[object]) -> Any:
-    def each(shapes: Sequence[Shape]) -> list[Any]:
-        return [rebuild(child, tensors, objects) for child in shapes]
+class Builder:
+    """The inverse of `Flattener`, with new leaves."""
 
-    match shape:
-        case ("tensor", number):
-            return tensors[number]
-        case ("atom", _, value):
-            return value
-        case ("constant", leaf):
-            return leaf.value
-        case ("object", number):
-            return objects[number]
-        case ("sequence", kind, items):
-            return kind._make(each(items)) if hasattr(kind, "_make") else kind(each(items))
-        case ("mapping", kind, keys, values):
-            return kind(zip(each(keys), each(values), strict=True))
-        case ("slice", parts):
-            return slice(*each(parts))
-        case ("pytree", kind, children, context):
-            return private.pytree_node(kind).unflatten_fn(each(children), rebuild(context, tensors, objects))
-    _, kind, names, values = shape
-    made = kind.__new__(kind)  # Not `kind(...)`: the user's `__init__` has run once already.
-    for name, value in zip(names, each(values), strict=True):
-        object.__setattr__(made, name, value)
-    return made
+    def __init__(self, tensors: Sequence[torch.Tensor], objects: Sequence[object]) -> None:
+        self._tensors, self._objects = tensors, objects
+        self._containers: dict[int, object] = {}
+
+    def build(self, shape: Shape) -> Any:
+        match shape:
+            case ("tensor", number):
+                return self._tensors[number]
+            case ("atom", _, value):
+                return value
+            case ("constant", leaf):
+                return leaf.value
+            case ("object", number):
+                return self._objects[number]
+            case ("container", number, contents):
+                return self._containers.setdefault(number, self.build(contents))
+            case ("again", number):
+                return self._containers[number]
+            case ("sequence", kind, items):
+                return kind._make(self._each(items)) if hasattr(kind, "_make") else kind(self._each(items))
+            case ("mapping", kind, keys, values):
+                return kind(zip(self._each(keys), self._each(values), strict=True))
+            case ("slice", parts):
+                return slice(*self._each(parts))
+            case ("pytree", kind, children, context):
+                return private.pytree_node(kind).unflatten_fn(self._each(children), self.build(context))
+        _, kind, names, values = shape
+        made = kind.__new__(kind)  # Not `kind(...)`: the user's `__init__` has run once already.
+        for name, value in zip(names, self._each(values), strict=True):
+            object.__setattr__(made, name, value)
+        return made
+
+    def _each(self, shapes: Sequence[Shape]) -> list[Any]:
+        return [self.build(shape) for shape in shapes]
 
 
 def is_plain_object(value: object) -> bool:

@@ -29,6 +29,7 @@ class Place:
     layout: Layout
     offset: int
     written: bool = False
+    requires_grad: bool = False  # Even without gradients, some operators choose their kernel by it.
 
 
 @dataclass(slots=True)
@@ -63,9 +64,14 @@ class Tape:
         self.operations: list[Operation] = []
         self.externals: dict[int, torch.UntypedStorage] = {}
         self.written: set[int] = set()  # The addresses of the external storages that were written.
-        self.alive: weakref.WeakValueDictionary[int, torch.UntypedStorage] = weakref.WeakValueDictionary()
-        self._numbers: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
-        self._made = 0
+        # Not weak dictionaries: Python discards a Ctrl-C that lands in one of their callbacks.
+        self._internals: list[weakref.ref[torch.UntypedStorage]] = []
+        self._numbers: dict[int, int] = {}  # By id, which a later storage may reuse.
+
+    @property
+    def alive(self) -> dict[int, torch.UntypedStorage]:
+        """The internal buffers that somebody still holds."""
+        return {at: storage for at, held in enumerate(self._internals) if (storage := held()) is not None}
 
     def describe(
         self, operator: private.Operator, args: Sequence[Any], kwargs: Mapping[str, Any], location: Location
@@ -78,16 +84,18 @@ class Tape:
     def append(self, operation: Operation, result: object) -> None:
         made = []
         for index, tensor in enumerate(tensors_in(result)):
-            storage = tensor.untyped_storage()
-            if storage not in self._numbers:
-                self._numbers[storage], self.alive[self._made] = self._made, storage
-                self._made += 1
+            if self.buffer_of(tensor) is None:
+                storage = tensor.untyped_storage()
+                self._numbers[id(storage)] = len(self._internals)
+                self._internals.append(weakref.ref(storage))
                 made.append((index, self._place(tensor)))
         operation.made = tuple(made)
         self.operations.append(operation)
 
     def buffer_of(self, tensor: torch.Tensor) -> int | None:
-        return self._numbers.get(tensor.untyped_storage())
+        storage = tensor.untyped_storage()
+        number = self._numbers.get(id(storage))
+        return number if number is None or number < 0 or self._internals[number]() is storage else None
 
     def _logged(self, value: Any, written: Collection[int]) -> Any:
         if isinstance(value, (list, tuple)):
@@ -95,16 +103,16 @@ class Tape:
         if not isinstance(value, torch.Tensor):
             return value
         storage = value.untyped_storage()
-        if storage not in self._numbers:
-            self._numbers[storage] = -1 - len(self.externals)
-            self.externals[self._numbers[storage]] = storage
-        if id(value) in written and self._numbers[storage] < 0:
+        if self.buffer_of(value) is None:
+            self._numbers[id(storage)] = -1 - len(self.externals)
+            self.externals[self._numbers[id(storage)]] = storage
+        if id(value) in written and self._numbers[id(storage)] < 0:
             self.written.add(storage.data_ptr())
         return self._place(value, id(value) in written)
 
     def _place(self, tensor: torch.Tensor, written: bool = False) -> Place:
-        number = self._numbers[tensor.untyped_storage()]
-        return Place(number, Layout.of(tensor), int(tensor.storage_offset()), written)
+        number = self._numbers[id(tensor.untyped_storage())]
+        return Place(number, Layout.of(tensor), int(tensor.storage_offset()), written, tensor.requires_grad)
 
 
 Buffers = dict[int, torch.Tensor]
@@ -184,7 +192,7 @@ class Player:
             return lambda _: value
         number, layout, offset = value.buffer, value.layout, value.offset
         if number < 0:
-            view = layout.view(self._externals[number], offset)
+            view = layout.view(self._externals[number], offset).requires_grad_(value.requires_grad)
             return lambda _: view
         made = self._as_made[number]
         if value == made:  # Never true for a written tensor, which its operator might resize.

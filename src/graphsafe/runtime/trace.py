@@ -12,12 +12,12 @@ import torch
 from graphsafe.runtime import private
 from graphsafe.runtime.call import Call
 from graphsafe.runtime.guards import MAX_VALUES, Snapshot
-from graphsafe.runtime.memory import storage_address
+from graphsafe.runtime.memory import span_elements, storage_address
 from graphsafe.runtime.observer import Observer
 from graphsafe.runtime.report import Fallback
 from graphsafe.runtime.results import unrepeatable_part
 from graphsafe.runtime.source import definition
-from graphsafe.runtime.tape import Operation
+from graphsafe.runtime.tape import Operation, Tape
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class _FirstRun(Observer):
             self._state.watch_globals(namespace, code.co_names)
 
 
-def observe(function: Callable[..., Any], call: Call, state: Snapshot) -> tuple[Any, Trace]:
+def observe(function: Callable[..., Any], call: Call, state: Snapshot, *, keyed: bool) -> tuple[Any, Trace]:
     """Run the call. `state` grows by the globals of the functions that turn out to run."""
     observer = _FirstRun(state)
     result = observer.run(function, call)
@@ -61,15 +61,21 @@ def observe(function: Callable[..., Any], call: Call, state: Snapshot) -> tuple[
             "native code runs outside torch's dispatcher, where the tape cannot log it; use torch.library"
         )
         blockers.append(Fallback("H8", reason, *observer.opaque))
+    if observer.inner_key and not keyed:
+        reason = (
+            "this graphed function has a key=, which a replay of its caller would not ask; give that one too"
+        )
+        blockers.append(Fallback("H10", reason, *observer.inner_key))
     if state.too_large:
         reason = f"it can reach more than {MAX_VALUES:,} Python values, too many to guard"
         blockers.append(Fallback("H10", reason, *home))
-    elif part := unrepeatable_part(result, state):
+    elif part := unrepeatable_part(result, call, state):
         blockers.append(Fallback("H12", f"it returns {part}, which a replay cannot rebuild", *home))
     if effect := side_effect(call, state):
         side_effects.append(Fallback("H12", effect, *home))
 
     arguments = set(map(storage_address, filter(private.is_plain, call.tensors)))
+    blockers += _reads_around_arguments(tape, arguments)
     touched = {s.data_ptr(): s for s in tape.externals.values() if s.data_ptr() not in arguments}
     values = (value for op in tape.operations for value in (*op.args, *op.kwargs.values()))
     generators = {private.generator_identity(v): v for v in values if isinstance(v, torch.Generator)}
@@ -99,3 +105,16 @@ def _work_elsewhere(operations: list[Operation], device: torch.device) -> Iterat
         if other := next((found for found in _devices(operation) if found != device), None):
             reason = f"{operation.operator} uses a tensor on {other}, which a graph on {device} would freeze"
             yield Fallback("H2" if other.type == "cpu" else "H8", reason, *operation.location)
+
+
+def _reads_around_arguments(tape: Tape, arguments: set[int]) -> Iterator[Fallback]:
+    """A graph gets a copy of an argument's elements, and nothing of the storage around them."""
+    for operation in tape.operations:
+        if operation.operator is torch.ops.aten.as_strided.default and operation.args[0].buffer < 0:
+            source, shape, strides, *offset = operation.args
+            own = span_elements(source.layout.shape, source.layout.strides)
+            beyond = any(it is not None for it in offset) or span_elements(tuple(shape), tuple(strides)) > own
+            if beyond and tape.externals[source.buffer].data_ptr() in arguments:
+                yield Fallback(
+                    "H8", "as_strided addresses an argument's storage; slice it instead", *operation.location
+                )

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from graphsafe.runtime import private
 from graphsafe.runtime.call import Call
 from graphsafe.runtime.capture import Graph
 from graphsafe.runtime.guards import Snapshot
@@ -22,7 +23,8 @@ def argument_roots(call: Call) -> list[tuple[str, object]]:
 
 
 def all_roots(function: Callable[..., Any], call: Call) -> list[tuple[str, object]]:
-    return [*argument_roots(call), (getattr(function, "__name__", "self"), function)]
+    own = getattr(function, "__name__", "self"), function
+    return [*argument_roots(call), own, ("<global module hooks>", private.global_module_hooks())]
 
 
 class Variant:
@@ -60,6 +62,8 @@ class Variant:
         return found
 
     def _conflicts(self, index: int, tensor: torch.Tensor) -> bool:
+        if self.state.number_of(tensor) is not None:  # The function may ask `x is self.weight`.
+            return True
         address = storage_address(tensor)
         return address in self.storages and (index in self._written or address in self.trace.written)
 

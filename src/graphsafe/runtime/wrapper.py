@@ -16,7 +16,7 @@ from graphsafe.runtime.cache import GraphCache
 from graphsafe.runtime.call import Call, UnkeyableError, static_places
 from graphsafe.runtime.capture import Capture
 from graphsafe.runtime.guards import Snapshot, Transparent
-from graphsafe.runtime.observer import inside_another_graph
+from graphsafe.runtime.observer import joins_another_graph
 from graphsafe.runtime.report import Fallback, GraphStats
 from graphsafe.runtime.source import definition
 from graphsafe.runtime.trace import observe
@@ -62,6 +62,13 @@ class Graphed(Transparent):
             require_integer("max_graphs", max_graphs, 1),
             None if max_bytes is None else require_integer("max_bytes", max_bytes, 1),
         )
+        self._options: dict[str, Any] = {
+            "key": key,
+            "static": self._static,
+            "borrow": borrow,
+            "frozen": frozen,
+        }
+        self._options |= {"max_graphs": max_graphs, "max_bytes": max_bytes, "strict": strict}
         self._lock = threading.RLock()
         self._counts: Counter[str] = Counter()
         self._misses: dict[Hashable, _Misses] = {}
@@ -70,8 +77,12 @@ class Graphed(Transparent):
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy wraps a copy of the module, and starts with no graphs."""
+        return functools.partial(Graphed, **self._options), (self.__wrapped__,)
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if inside_another_graph():
+        if joins_another_graph(keyed=self._user_key is not None):
             return self.__wrapped__(*args, **kwargs)
         with self._lock:
             if _override() != "off":
@@ -168,7 +179,7 @@ class Graphed(Transparent):
         self._counts["eager_calls"] += 1
         state = Snapshot(all_roots(self.__wrapped__, call))
         try:
-            result, trace = observe(self.__wrapped__, call, state)
+            result, trace = observe(self.__wrapped__, call, state, keyed=self._user_key is not None)
         except BaseException:
             misses.count -= 1
             raise
