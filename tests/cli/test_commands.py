@@ -13,6 +13,7 @@ from graphsafe import LLM
 from graphsafe.bench.workloads import WORKLOADS, Workload
 from graphsafe.cli import run
 from graphsafe.cli.terminal import printable
+from graphsafe.engine.runner import Runner
 
 
 @pytest.fixture
@@ -72,6 +73,33 @@ def test_generate_answers_a_file(command, answer, tmp_path):
     assert json.loads(results.read_text().split("\n")[0]) == first
 
 
+def test_the_system_message_applies_to_every_kind_of_line(command, tmp_path):
+    user, system = {"role": "user", "content": "hi"}, {"role": "system", "content": "be brief"}
+    (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, ["hi", [user], [system, user]])))
+    plain, briefed = (
+        [
+            json.loads(line)["token_ids"]
+            for line in command("generate", "-i", tmp_path / "in.jsonl", *SHORT, *more)[1].splitlines()
+        ]
+        for more in ([], ["--system", "be brief"])
+    )
+    assert briefed == [plain[2]] * 3 != plain
+
+
+def test_ctrl_c_keeps_the_answers_that_were_finished(command, tmp_path, monkeypatch):
+    (tmp_path / "in.jsonl").write_text('{"prompt": "a", "max_tokens": 1}\n"b"')
+    steps, launch = iter(range(5)), Runner.launch
+
+    def launch_five(*arguments):
+        if next(steps, None) is None:
+            raise KeyboardInterrupt
+        return launch(*arguments)
+
+    monkeypatch.setattr(Runner, "launch", launch_five)
+    assert command("generate", "-i", tmp_path / "in.jsonl", "-o", tmp_path / "out", *SHORT)[0] == 130
+    assert json.loads((tmp_path / "out").read_text())["prompt"] == "a"
+
+
 def test_a_bad_line_is_named_and_earlier_results_survive(command, tmp_path):
     (tmp_path / "in.txt").write_text("fine\n\n" + "x" * 300)
     (tmp_path / "out").write_text("earlier")
@@ -91,6 +119,7 @@ def test_a_bad_line_is_named_and_earlier_results_survive(command, tmp_path):
         (["generate", "a", "--model", "./no/such/folder"], "neither a folder"),
         (["generate", "--input", "missing.txt"], "cannot read missing.txt"),
         (["generate", "a", "--output", "no/such/folder/out"], "cannot write"),
+        (["generate", "a", "--kv-cache-tokens", "1000000000"], "kv_cache_tokens"),
         (["bench", "--workload", "sprint"], "--workload"),
     ],
 )

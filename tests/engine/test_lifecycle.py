@@ -42,6 +42,7 @@ def all_pages_free(llm):
         ({"messages": [{"role": "judge", "content": "a"}]}, {}, "no such role"),
         ("a", {"max_tokens": 200}, "never fit"),
         ("a", {"logit_bias": {263: 1}}, "logit_bias.*263"),
+        ("a", {"logit_bias": dict.fromkeys(range(263), -float("inf"))}, "bans every token"),
         ("a", {"stop_token_ids": [999]}, "stop_token_ids.*999"),
     ],
 )

@@ -6,10 +6,15 @@ import sys
 import time
 from typing import Any
 
+from graphsafe.errors import InputError
+
 
 def in_fresh_process(options: dict[str, Any]) -> dict[str, float]:
     command = [sys.executable, "-m", __name__, json.dumps(options)]
-    finished = subprocess.run(command, stdout=subprocess.PIPE, check=True)
+    finished = subprocess.run(command, capture_output=True, text=True)
+    if finished.returncode:
+        cause = finished.stderr.strip().rpartition("\n")[2]
+        raise InputError(f"the process that times the start failed: {cause}")
     return json.loads(finished.stdout.splitlines()[-1])
 
 
@@ -20,7 +25,7 @@ def _measure(options: dict[str, Any]) -> dict[str, float]:
 
     imported = time.perf_counter()
     llm = LLM(**options)
-    next(llm.stream(list(range(128)), SamplingParams(temperature=0, ignore_eos=True)))
+    next(llm.stream([0] * min(128, llm.max_model_len - 1), SamplingParams(temperature=0, ignore_eos=True)))
     answered, stats = time.perf_counter(), llm.stats()
     return {
         "import": imported - started,

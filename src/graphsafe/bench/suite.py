@@ -74,7 +74,6 @@ class Suite:
                 with LLM(**options) as llm:
                     yield from self._generation(name, llm, options["model"], labels)
             if "startup" in workloads:
-                Checkpoint(options["model"])  # Refuse a bad one here, and not in the child.
                 yield from self._startup(name, options)
 
     def _generation(self, name: str, llm: LLM, folder: str, labels: list[str]) -> Iterator[Result]:

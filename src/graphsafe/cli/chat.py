@@ -50,5 +50,10 @@ def _next_line(interactive: bool) -> str:
         return input("> " if interactive else "").strip()
     except EOFError:
         return "/exit"
+    except KeyboardInterrupt:
+        if not interactive:
+            raise
+        note("")  # As in a shell, it only clears the line.
+        return ""
     except UnicodeDecodeError:
         raise InputError(f"standard input is not valid {sys.stdin.encoding}") from None

@@ -5,7 +5,8 @@ from __future__ import annotations
 import json
 import sys
 import time
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -16,6 +17,7 @@ from graphsafe.cli.answer import replay_summary, stream_answer
 from graphsafe.cli.options import ModelOptions, SamplingOptions, greedy_unless_asked, with_option_groups
 from graphsafe.cli.prompt_file import Entry, read_prompt_file
 from graphsafe.cli.terminal import note, show
+from graphsafe.engine.prompts import is_conversation
 from graphsafe.errors import InputError, PromptError
 
 if TYPE_CHECKING:
@@ -57,19 +59,26 @@ def generate(
     if output is not None:
         _check_writable(output, input_file)
     llm = engine.load()
-    templated = not raw and (system is not None or getattr(llm.get_tokenizer(), "chat_template", None))
-    opening = [] if system is None else [{"role": "system", "content": system}]
-    prompts = [
-        [*opening, {"role": "user", "content": entry.prompt}]
-        if templated and isinstance(entry.prompt, str)
-        else entry.prompt
-        for entry in entries
-    ]
+    templated = not raw and (system is not None or bool(getattr(llm.get_tokenizer(), "chat_template", None)))
+    prompts = [_prompt_of(entry, system, templated) for entry in entries]
     params = [greedy_unless_asked(entry.params, llm) for entry in entries]
     if input_file is None and output is None:
         stream_answer(llm, prompts[0], params[0])
     else:
         _answer_all(llm, entries, prompts, params, output)
+
+
+def _prompt_of(entry: Entry, system: str | None, templated: bool) -> Any:
+    messages: Any
+    if isinstance(entry.prompt, str):
+        messages = [{"role": "user", "content": entry.prompt}] if templated else None
+    else:
+        messages = entry.prompt.get("messages")
+    if not is_conversation(messages):
+        return entry.prompt
+    if system is not None and messages[0]["role"] != "system":
+        messages = [{"role": "system", "content": system}, *messages]
+    return {"messages": messages, "chat_template_kwargs": entry.extras.get("chat_template_kwargs")}
 
 
 def _check_writable(output: Path, input_file: str | None) -> None:
@@ -88,21 +97,33 @@ def _check_writable(output: Path, input_file: str | None) -> None:
 def _answer_all(
     llm: LLM, entries: list[Entry], prompts: list[Any], params: list[Any], output: Path | None
 ) -> None:
+    """Each answer is written once it and those before it are whole, so Ctrl-C keeps them."""
     before, started = llm.stats(), time.perf_counter()
     try:
-        results = llm.generate(prompts, params)
+        # On a terminal, the answers are their own progress bar.
+        results = llm._results(prompts, params, use_tqdm=output is not None or not sys.stdout.isatty())
     except PromptError as error:
         raise InputError(f"{entries[error.index].place}: {error.cause}") from None
-    seconds = time.perf_counter() - started
     escaped = output is None and not (sys.stdout.encoding or "").lower().startswith("utf")
-    with output.open("w", encoding="utf-8", errors="backslashreplace") if output else nullcontext() as file:
+    with closing(results), _writer(output) as write:
         for entry, result in zip(entries, results, strict=True):
             for record in _records(entry, result):
-                line = json.dumps(record, ensure_ascii=escaped).translate(_ESCAPES) + "\n"
-                (file.write if file else show)(line)
-    tokens = sum(len(completion.token_ids) for result in results for completion in result.outputs)
+                write(json.dumps(record, ensure_ascii=escaped).translate(_ESCAPES) + "\n")
+    seconds, tokens = time.perf_counter() - started, llm.stats().generated_tokens - before.generated_tokens
     speed = f"{tokens} tokens in {seconds:.2f} s, {tokens / seconds:,.1f} tokens/s"
-    note(f"{len(results)} prompts, {speed}; {replay_summary(llm, before)}")
+    note(f"{len(entries)} prompt{'s' * (len(entries) > 1)}, {speed}; {replay_summary(llm, before)}")
+
+
+@contextmanager
+def _writer(output: Path | None) -> Iterator[Callable[[str], object]]:
+    if output is None:
+        yield show
+        return
+    try:
+        with output.open("w", buffering=1, encoding="utf-8", errors="backslashreplace") as file:
+            yield file.write
+    except OSError as error:
+        raise InputError(f"cannot write {output}: {error.strerror or error}") from None
 
 
 def _records(entry: Entry, result: RequestOutput) -> list[dict[str, Any]]:
@@ -113,7 +134,9 @@ def _records(entry: Entry, result: RequestOutput) -> list[dict[str, Any]]:
     ]
     if result.prompt_logprobs is not None:
         answers[0]["prompt_logprobs"] = asdict(result)["prompt_logprobs"]
-    return [
-        {**{f"input_{name}" if name in answer else name: it for name, it in given.items()}, **answer}
-        for answer in answers
-    ]
+    for name in [name for name in given if name in answers[0]]:
+        renamed = name
+        while renamed in given:
+            renamed = f"input_{renamed}"
+        given[renamed] = given.pop(name)
+    return [{**given, **answer} for answer in answers]

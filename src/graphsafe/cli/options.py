@@ -64,7 +64,7 @@ class SamplingOptions:
 
 
 def greedy_unless_asked(params: SamplingParams, llm: LLM) -> SamplingParams:
-    """Like transformers, sample only if the user or the checkpoint says something about sampling."""
+    """Sample only if the user or the checkpoint says something about sampling."""
     hints = (params.temperature, params.top_p, params.top_k, params.min_p, params.seed)
     asked = any(hint is not None for hint in hints) or params.n > 1
     wanted = asked or llm.get_default_sampling_params().temperature is not None

@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 from graphsafe.cli.options import SamplingOptions
 from graphsafe.cli.terminal import note
 from graphsafe.engine.params import SamplingParams
+from graphsafe.engine.prompts import PROMPT_FIELDS, is_conversation
 from graphsafe.errors import InputError, brief
 
 MAX_BYTES = 256 << 20
-_PROMPT_FIELDS = ("prompt", "messages", "prompt_token_ids")
 _SAMPLING_FIELDS = {field.name for field in fields(SamplingParams)}
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _MARKS = (
@@ -116,7 +116,7 @@ def _skip(text: str, position: int) -> int:
 
 
 def _is_one_prompt(items: list[Any]) -> bool:
-    return bool(items) and (isinstance(items[0], int) or (isinstance(items[0], dict) and "role" in items[0]))
+    return is_conversation(items) or (bool(items) and isinstance(items[0], int))
 
 
 def _entry(place: str, value: Any, sampling: SamplingOptions) -> Entry:
@@ -124,9 +124,7 @@ def _entry(place: str, value: Any, sampling: SamplingOptions) -> Entry:
         value = {"prompt": value}
     elif isinstance(value, list) and _is_one_prompt(value):
         value = {"prompt_token_ids" if isinstance(value[0], int) else "messages": value}
-    given = (
-        [name for name in _PROMPT_FIELDS if value.get(name) is not None] if isinstance(value, dict) else []
-    )
+    given = [name for name in PROMPT_FIELDS if value.get(name) is not None] if isinstance(value, dict) else []
     if len(given) != 1:
         raise InputError(
             f'{place} needs one of "prompt", "messages" or "prompt_token_ids": it has {brief(value)}'
@@ -138,7 +136,7 @@ def _entry(place: str, value: Any, sampling: SamplingOptions) -> Entry:
         name: _whole(it) for name, it in value.items() if name in _SAMPLING_FIELDS and it is not None
     }
     extras = {
-        name: it for name, it in value.items() if name not in _SAMPLING_FIELDS and name not in _PROMPT_FIELDS
+        name: it for name, it in value.items() if name not in _SAMPLING_FIELDS and name not in PROMPT_FIELDS
     }
     try:
         return Entry(

@@ -19,7 +19,7 @@ def read_defaults(checkpoint: Checkpoint, tokenizer_end: int | None) -> Defaults
     settings = checkpoint.generation_config or checkpoint.raw_config
     sampling = {name: settings[name] for name in NEUTRAL if settings.get(name) is not None}
     if settings.get("do_sample") is False and checkpoint.generation_config:
-        sampling["temperature"] = 0.0
+        sampling = {"temperature": 0.0, "repetition_penalty": settings.get("repetition_penalty") or 1.0}
     elif settings.get("do_sample"):
         sampling.setdefault("temperature", 1.0)
     elif not checkpoint.generation_config:

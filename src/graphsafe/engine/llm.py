@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import random
-from collections import deque
 from collections.abc import Generator, Mapping, Sequence
 from itertools import accumulate
 from typing import Any, Self
@@ -19,8 +18,8 @@ from graphsafe.engine.loop import Loop
 from graphsafe.engine.outputs import Delta, EngineStats, RequestOutput
 from graphsafe.engine.params import SamplingParams
 from graphsafe.engine.progress import progress_bar
-from graphsafe.engine.prompts import as_batch
-from graphsafe.engine.requests import Reception
+from graphsafe.engine.prompts import as_batch, template_options
+from graphsafe.engine.requests import Reception, Request
 from graphsafe.engine.runner import Runner
 from graphsafe.engine.step import Limits
 from graphsafe.engine.tokenizer import Tokenizer
@@ -77,6 +76,7 @@ class LLM:
             self.device,
             weight_bytes=weights.nbytes,
             slots=slots,
+            step_tokens=step_tokens,
             max_length=self.max_model_len,
             tokens=kv_cache_tokens,
             utilization=gpu_memory_utilization,
@@ -94,20 +94,7 @@ class LLM:
         self, prompts: Any, sampling_params: Params = None, *, use_tqdm: bool = True
     ) -> list[RequestOutput]:
         """Complete one prompt or several. If any is unusable, none is started."""
-        loop = self._open_loop()
-        requests = self._reception.accept_all(as_batch(prompts), sampling_params)
-        completions = [completion for request in requests for completion in request.completions]
-        unfinished, before = deque(completions), loop.generated_tokens
-        most_tokens = sum(completion.max_length - completion.prompt_length for completion in completions)
-        try:
-            with progress_bar("Generating", most_tokens, enabled=use_tqdm) as show:
-                loop.submit(completions)
-                while unfinished:
-                    self._open_loop().advance(lambda: _drop_finished(unfinished))
-                    show(loop.generated_tokens - before)
-        finally:
-            loop.cancel(completions)
-        return [request.output() for request in requests]
+        return list(self._results(prompts, sampling_params, use_tqdm=use_tqdm))
 
     def chat(
         self,
@@ -120,7 +107,7 @@ class LLM:
     ) -> list[RequestOutput]:
         """Answer one conversation, or a list of them."""
         several = isinstance(messages, (list, tuple)) and messages and isinstance(messages[0], (list, tuple))
-        options = {"chat_template": chat_template, **(chat_template_kwargs or {})}
+        options = {"chat_template": chat_template, **template_options(chat_template_kwargs)}
         prompts = [
             {"messages": it, "chat_template_kwargs": options} for it in (messages if several else [messages])
         ]
@@ -163,20 +150,38 @@ class LLM:
             raise InputError("this LLM has been closed")
         return self._loop
 
+    def _results(
+        self, prompts: Any, params: Params, *, use_tqdm: bool
+    ) -> Generator[RequestOutput, None, None]:
+        """Refuses at once, and then yields the results in order, each as soon as it is whole."""
+        self._open_loop()
+        return self._outputs(self._reception.accept_all(as_batch(prompts), params), use_tqdm)
+
+    def _outputs(self, requests: list[Request], use_tqdm: bool) -> Generator[RequestOutput, None, None]:
+        loop, completions = self._open_loop(), [it for request in requests for it in request.completions]
+        most_tokens = sum(completion.max_length - completion.prompt_length for completion in completions)
+        unused = -loop.generated_tokens  # What ends early counts as done.
+        try:
+            with progress_bar("Generating", most_tokens, enabled=use_tqdm) as show:
+                loop.submit(completions)
+                for request in requests:
+                    for completion in request.completions:
+                        while completion.finish_reason is None:
+                            self._open_loop().advance()
+                            show(loop.generated_tokens + unused)
+                        unused += completion.max_length - len(completion.token_ids)
+                    yield request.output()
+        finally:
+            loop.cancel(completions)
+
     def _deltas(self, completions: list[Completion]) -> Generator[Delta, None, None]:
         remaining = len(completions)
         try:
             self._open_loop().submit(completions)
             while remaining:
-                for delta in self._open_loop().advance(lambda: [it.take_delta() for it in completions]):
-                    if delta is not None:
-                        remaining -= delta.finish_reason is not None
-                        yield delta
+                for delta in self._open_loop().advance(completions):
+                    remaining -= delta.finish_reason is not None
+                    yield delta
         finally:
             if self._loop is not None:
                 self._loop.cancel(completions)
-
-
-def _drop_finished(completions: deque[Completion]) -> None:
-    while completions and completions[0].finish_reason is not None:
-        completions.popleft()

@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import threading
 from collections import Counter, deque
-from collections.abc import Callable, Iterable
-from typing import TypeVar
+from collections.abc import Iterable
 
 from graphsafe.engine.completion import Completion
-from graphsafe.engine.outputs import EngineStats
+from graphsafe.engine.outputs import Delta, EngineStats
 from graphsafe.engine.runner import Launched, Runner
 from graphsafe.engine.scheduler import Scheduler
 from graphsafe.engine.step import Limits
-
-Result = TypeVar("Result")
 
 
 class Loop:
@@ -39,8 +36,8 @@ class Loop:
         """Their pages are free before anything can next ask for them or count them."""
         self._cancelled.extend(completion for completion in completions if completion.finish_reason is None)
 
-    def advance(self, read: Callable[[], Result]) -> Result:
-        """Launch the next step, take in the results of the one before, and call `read` under the lock."""
+    def advance(self, streamed: Iterable[Completion] = ()) -> list[Delta]:
+        """Launch the next step, read the one before it, and return what is new in `streamed`."""
         with self._lock:
             try:
                 self._take_requests()
@@ -48,7 +45,7 @@ class Loop:
             except BaseException:
                 self._start_over()
                 raise
-            return read()
+            return [delta for it in streamed if (delta := it.take_delta()) is not None]
 
     def stats(self) -> EngineStats:
         with self._lock:

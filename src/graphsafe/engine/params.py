@@ -80,6 +80,8 @@ def resolve(params: SamplingParams, defaults: Mapping[str, Any], vocab_size: int
     for name in ("stop_token_ids", "logit_bias"):
         if (highest := max(getattr(params, name) or (), default=0)) >= vocab_size:
             raise InputError(f"{name} has token id {highest}, outside the vocabulary of {vocab_size}")
+    if list((params.logit_bias or {}).values()).count(-float("inf")) == vocab_size:
+        raise InputError("logit_bias bans every token")
     return params
 
 

@@ -1,5 +1,7 @@
 """Chooses the device, the dtype and the size of the cache."""
 
+import math
+import os
 from typing import Any
 
 import torch
@@ -20,7 +22,7 @@ _DTYPES = {
 }
 _MODEST_TOKENS = 65_536
 _HOST_CACHE_BYTES = 8 << 30  # Address space: a page takes memory when it is first written.
-_GRAPH_RESERVE_BYTES = 1 << 30
+_GRAPH_RESERVE_BYTES, _RESERVED_FOR_TOKENS = 1 << 30, 2048  # Larger steps get more, in proportion.
 
 
 def choose_device(name: str | torch.device) -> torch.device:
@@ -61,6 +63,7 @@ def cache_pages(
     *,
     weight_bytes: int,
     slots: int,
+    step_tokens: int,
     max_length: int,
     tokens: int | None,
     utilization: float | None,
@@ -70,12 +73,17 @@ def cache_pages(
     useful = slots * pages_for(max_length)
     modest = min(useful, pages_for(max(max_length, _MODEST_TOKENS)))
     if device.type == "cpu":
+        if tokens and (size := pages_for(tokens) * page_bytes) > _host_memory():
+            raise InputError(
+                f"kv_cache_tokens={tokens} needs {size / 2**30:.1f} GiB, more than this machine has"
+            )
         return pages_for(tokens) if tokens else max(1, min(modest, _HOST_CACHE_BYTES // page_bytes))
 
+    fixed += _GRAPH_RESERVE_BYTES * max(step_tokens, _RESERVED_FOR_TOKENS) // _RESERVED_FOR_TOKENS
     free, total = torch.cuda.mem_get_info(device)
     free += torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     allowed = free if utilization is None else min(free, int(total * utilization) - weight_bytes)
-    room = (allowed - fixed - _GRAPH_RESERVE_BYTES) // page_bytes
+    room = (allowed - fixed) // page_bytes
     if tokens:
         pages = pages_for(tokens)
     elif utilization is None:  # Half of what is free, unless one full context needs more.
@@ -84,11 +92,15 @@ def cache_pages(
         pages = min(useful, room)
     if not 0 < pages <= room:
         wanted = max(pages, 1)
-        sizes = (weight_bytes, wanted * page_bytes, fixed + _GRAPH_RESERVE_BYTES, allowed + weight_bytes)
+        sizes = (weight_bytes, wanted * page_bytes, fixed, allowed + weight_bytes)
         weights, cache, working, budget = (f"{size / 2**30:.2f} GiB" for size in sizes)
         raise InputError(
             f"the weights ({weights}), a cache of {wanted * PAGE_TOKENS:,} tokens ({cache}) and working "
-            f"memory ({working}) do not fit in the {budget} available on {device}; lower kv_cache_tokens or "
-            "max_num_seqs, or raise gpu_memory_utilization"
+            f"memory ({working}) do not fit in the {budget} available on {device}; lower kv_cache_tokens, "
+            "max_num_seqs or max_num_batched_tokens, or raise gpu_memory_utilization"
         )
     return pages
+
+
+def _host_memory() -> float:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf

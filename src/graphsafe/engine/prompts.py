@@ -1,11 +1,15 @@
 """Checks a prompt in any of its forms, and turns it into token ids."""
 
+from __future__ import annotations
+
 import numbers
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from graphsafe.engine.tokenizer import Tokenizer
 from graphsafe.errors import InputError, brief
+
+if TYPE_CHECKING:
+    from graphsafe.engine.tokenizer import Tokenizer
 
 PROMPT_FIELDS = ("prompt", "prompt_token_ids", "messages")
 _FORMS = 'a string, {"prompt_token_ids": [...]} or {"messages": [...]}'
@@ -38,6 +42,12 @@ def as_batch(prompts: Any) -> list[Any]:
     return [prompts] if prompts and isinstance(prompts[0], numbers.Number) else prompts
 
 
+def template_options(options: object) -> Mapping[str, Any]:
+    if options is not None and not isinstance(options, Mapping):
+        raise InputError(f"chat_template_kwargs must be a dict, not {brief(options)}")
+    return options or {}
+
+
 def read_prompt(prompt: object, tokenizer: Tokenizer | None, vocab_size: int, max_length: int) -> Prompt:
     fields = _fields(prompt)
     text = fields.get("prompt")
@@ -50,7 +60,9 @@ def read_prompt(prompt: object, tokenizer: Tokenizer | None, vocab_size: int, ma
         raise InputError('this model has no tokenizer, so its prompts must be {"prompt_token_ids": [...]}')
     else:
         if templated := "messages" in fields:
-            text = tokenizer.render_chat(fields["messages"], fields.get("chat_template_kwargs") or {})
+            text = tokenizer.render_chat(
+                fields["messages"], template_options(fields.get("chat_template_kwargs"))
+            )
         if not isinstance(text, str):
             raise InputError(f"a prompt's text must be a string, not {brief(text)}")
         # A template writes its own start token.

@@ -47,6 +47,8 @@ def parse_config(raw: dict[str, Any], families: Collection[str]) -> Any:
     for name in _SIZES:
         if (size := raw.get(name)) is not None and (type(size) is not int or size < 1):
             raise CheckpointError(f"config.json: {name} must be a positive integer, not {brief(size)}")
+    if isinstance(eps := raw.get("rms_norm_eps"), (int, float)) and not 0 <= eps < float("inf"):
+        raise CheckpointError(f"config.json: rms_norm_eps must be a small positive number, not {eps}")
     try:
         return AutoConfig.for_model(family, **settings)
     except Exception as error:  # Its validators raise types of their own.
