@@ -186,3 +186,13 @@ def test_undeclared_writes_to_running_statistics_reach_the_caller(device):
         x = torch.randn(8, 4, device=device)
         assert_same((step(x, *ours), ours), (function(x, *theirs), theirs))
     assert replays(step) == 3
+
+
+def test_what_an_operator_caches_about_itself_is_not_a_side_effect(device):
+    library = torch.library.Library(f"first_use_{device}", "DEF")
+    library.define("twice(Tensor x) -> Tensor")
+    library.impl("twice", lambda x: x * 2, "CompositeExplicitAutograd")
+    twice = getattr(torch.ops, library.ns).twice.default
+    step = graphed(lambda x: twice(x))
+    assert [step(torch.ones(1, device=device)).item() for _ in range(2)] == [2, 2]
+    assert replays(step) == 1

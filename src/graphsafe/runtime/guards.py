@@ -30,7 +30,11 @@ MAX_VALUES = 500_000
 _MAX_BUFFER_BYTES = 1 << 20
 _MISSING = object()
 # These keep caches and counters of their own, which say nothing about the computation.
-_PLUMBING = {"logging", "threading", "_thread", "concurrent", "asyncio", "weakref", "typing", "pathlib"}
+_PLUMBING = tuple(
+    f"{name}."
+    for name in ("logging", "threading", "_thread", "concurrent", "asyncio", "weakref", "typing", "pathlib",
+                 "triton", "torch._ops")
+)  # fmt: skip
 _MAPPINGS: tuple[Any, ...] = (OrderedDict, dict, types.MappingProxyType)
 _TENSOR_FIELDS = attrgetter("shape", "dtype", "requires_grad")
 
@@ -153,7 +157,7 @@ class Snapshot:
         elif kind is threading.Event:
             self._probe(path, value.is_set)
         closed = issubclass(kind, torch.nn.Module) and not self._open_modules
-        if closed or issubclass(kind, types.ModuleType) or str(kind.__module__).split(".")[0] in _PLUMBING:
+        if closed or issubclass(kind, types.ModuleType) or f"{kind.__module__}.".startswith(_PLUMBING):
             return id(value)
         contents = self._visit_contents(path, value)
         names = self._visit_attributes(path, value)
