@@ -13,7 +13,8 @@ _MIN_DOT = 16  # The smallest side of a matrix that tl.dot takes.
 _MAX_SPLITS = 16
 _MAX_MERGED_VALUES = 8192  # The merging program holds all the splits' results in registers.
 _PROGRAMS_PER_PROCESSOR = 2
-_DECODE_TOKENS, _DECODE_WARPS, _DECODE_STAGES = 64, 4, 2
+_DECODE_KEY_BYTES = 8 << 10  # Small programs leave room beside them for the next projection's weights.
+_MAX_DECODE_TOKENS, _DECODE_STAGES = 64, 2
 _TILE_QUERIES, _TILE_TOKENS, _TILE_WARPS, _TILE_STAGES = 64, 64, 4, 2
 
 
@@ -37,29 +38,30 @@ def attend(
     block, block_group = max(_MIN_DOT, triton.next_power_of_2(width)), triton.next_power_of_2(group)
     out = qkv.new_empty(tokens, kv_heads * group * width)
     cache = (plane[0], plane[1], page_table, page_table.stride(0), slots, positions)
-    turning = (turns, query_gain, key_gain)
+    turning, norm_eps = (turns, query_gain, key_gain), None if query_gain is None else eps
     common = {"KV_HEADS": kv_heads, "GROUP": group, "WIDTH": width, "BLOCK": block, "PAGE": page_tokens}
     common |= dependent(qkv.device)
     softmax = {"SCALE": width**-0.5 * LOG2_E, "WINDOW": window}
-    shrink = 1 if block * qkv.itemsize <= 256 else 2  # Wide heads would overflow shared memory.
 
     if decode:
         units = tokens * kv_heads
         splits = _splits(units, block_group * block, qkv.device) if units <= len(arrivals) else 1
         part_stride = triton.cdiv(splits * block_group * (block + 1), 16) * 16
         parts = qkv.new_empty(units * part_stride if splits > 1 else 1, dtype=torch.float32)
+        block_tokens = min(max(_DECODE_KEY_BYTES // (block * qkv.itemsize), _MIN_DOT), _MAX_DECODE_TOKENS)
         attend_one_token[kv_heads, tokens, splits](
-            out, qkv, *cache, *turning, parts, arrivals, eps, **softmax, **common,
+            out, qkv, *cache, *turning, parts, arrivals, norm_eps, **softmax, **common,
             BLOCK_GROUP=max(_MIN_DOT, block_group), MERGE_GROUP=block_group,
-            BLOCK_TOKENS=_DECODE_TOKENS // shrink, SPLITS=splits, PART_STRIDE=part_stride,
-            num_warps=_DECODE_WARPS, num_stages=_DECODE_STAGES,
+            BLOCK_TOKENS=block_tokens, SPLITS=splits, PART_STRIDE=part_stride,
+            num_warps=2 if block_tokens == 32 else 4, num_stages=_DECODE_STAGES,
         )  # fmt: skip
         return out
 
     store_tokens[(tokens,)](
-        out, qkv, *cache, *turning, eps, **common,
+        out, qkv, *cache, *turning, norm_eps, **common,
         BLOCK_HEADS=triton.next_power_of_2(kv_heads * group), BLOCK_KV_HEADS=triton.next_power_of_2(kv_heads),
     )  # fmt: skip
+    shrink = 1 if block * qkv.itemsize <= 256 else 2  # Wide heads would overflow shared memory.
     rows, block_queries = len(row_starts) - 1, max(_TILE_QUERIES // shrink, block_group)
     tiles = tokens // (block_queries // group) + rows
     attend_tiles[(tiles * kv_heads,)](

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from graphsafe.kernels.gpu.heads import NO_SCORE, absorb, cache_offsets, load_cached, load_heads, load_turn
+from graphsafe.kernels.gpu.heads import NO_SCORE, absorb, cache_offsets, load_cached, load_factors, load_heads
 from graphsafe.kernels.gpu.launch import let_next_start, wait_for_previous
 
 
@@ -73,7 +73,6 @@ def attend_one_token(
     PART_STRIDE: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    let_next_start(DEPENDENT)
     kv_head, row, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     position = tl.load(positions + row)
     first = tl.maximum(position - WINDOW + 1, 0) if WINDOW else 0
@@ -89,18 +88,19 @@ def attend_one_token(
     seen = first + split * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)
     old_keys, old_values = load_cached(keys, values, pages, seen, position, TOKEN_STRIDE, PAGE, WIDTH, BLOCK)
     new_at = cache_offsets(pages, position, split == 0, TOKEN_STRIDE, PAGE)
-    cos, sin = None, None
-    if turns is not None:
-        cos, sin = load_turn(turns + row.to(tl.int64) * WIDTH, WIDTH, BLOCK)
+    query_factors = load_factors(turns, row, query_gain, WIDTH, BLOCK)
+    key_factors = load_factors(turns, row, key_gain, WIDTH, BLOCK)
     wait_for_previous(DEPENDENT)
+    let_next_start(DEPENDENT)  # Any sooner, and its weights would compete with the projection's.
 
     dtype: tl.constexpr = keys.dtype.element_ty
     token = qkv + row.to(tl.int64) * (GROUP + 2) * TOKEN_STRIDE
     key_head = token + GROUP * TOKEN_STRIDE + kv_head * WIDTH
     group = token + kv_head * GROUP * WIDTH
-    queries = load_heads(group, query_gain, cos, sin, EPS, GROUP, BLOCK_GROUP, WIDTH, BLOCK).to(dtype)
-    key = load_heads(key_head, key_gain, cos, sin, EPS, 1, 1, WIDTH, BLOCK).to(dtype)
-    value = load_heads(key_head + TOKEN_STRIDE, None, None, None, EPS, 1, 1, WIDTH, BLOCK)
+    TURNED: tl.constexpr = turns is not None
+    queries = load_heads(group, query_factors, EPS, TURNED, GROUP, BLOCK_GROUP, WIDTH, BLOCK).to(dtype)
+    key = load_heads(key_head, key_factors, EPS, TURNED, 1, 1, WIDTH, BLOCK).to(dtype)
+    value = load_heads(key_head + TOKEN_STRIDE, None, None, False, 1, 1, WIDTH, BLOCK)
     channels = tl.arange(0, BLOCK)[None, :]
     if split == 0:
         tl.store(keys + new_at + channels, key, mask=channels < WIDTH)

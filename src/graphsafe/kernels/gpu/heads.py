@@ -8,42 +8,51 @@ NO_SCORE = tl.constexpr(-1e30)  # Finite, so that a block with nothing visible y
 
 
 @triton.jit
-def load_turn(turn: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """For each channel, the factors of itself and of its partner."""
-    channels = tl.arange(0, BLOCK)
-    at = turn + 2 * (channels % (WIDTH // 2))
-    sin = tl.load(at + 1)
-    return tl.load(at), tl.where(channels < WIDTH // 2, -sin, sin)
+def _partners(WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+    channels = tl.arange(0, BLOCK)[None, :]
+    partners = tl.where(channels < WIDTH // 2, channels + WIDTH // 2, channels - WIDTH // 2)
+    return tl.max_contiguous(tl.multiple_of(partners, [1, _run(WIDTH)]), [1, _run(WIDTH)])
+
+
+@triton.jit
+def load_factors(
+    turns: tl.tensor, token: tl.tensor, gain: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """For each channel, the factors of itself and of its partner: the token's turn times the gain."""
+    channels = tl.arange(0, BLOCK)[None, :]
+    own, other = tl.full([1, BLOCK], 1.0, tl.float32), tl.zeros([1, BLOCK], tl.float32)
+    if turns is not None:
+        at = turns + token.to(tl.int64) * WIDTH + 2 * (channels % (WIDTH // 2))
+        own, other = tl.load(at), tl.load(at + 1) * tl.where(channels < WIDTH // 2, -1.0, 1.0)
+    if gain is not None:
+        own *= tl.load(gain + channels, mask=channels < WIDTH, other=0.0).to(tl.float32)
+        if turns is not None:
+            other *= tl.load(gain + _partners(WIDTH, BLOCK), mask=channels < WIDTH, other=0.0).to(tl.float32)
+    return own, other
 
 
 @triton.jit
 def load_heads(
     first: tl.tensor,
-    gain: tl.tensor,
-    cos: tl.tensor,
-    sin: tl.tensor,
+    factors: tl.tuple,
     EPS: tl.constexpr,
+    TURNED: tl.constexpr,
     HEADS: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """Consecutive heads in float32, normed if there is a gain and turned if there is a cosine."""
+    """Consecutive heads in float32: normed unless EPS is None, then times their factors if they have any."""
     heads, channels = tl.arange(0, BLOCK_HEADS)[:, None], tl.arange(0, BLOCK)[None, :]
     live = (heads < HEADS) & (channels < WIDTH)
-    partners = tl.where(channels < WIDTH // 2, channels + WIDTH // 2, channels - WIDTH // 2)
-    partners = tl.max_contiguous(tl.multiple_of(partners, [1, _run(WIDTH)]), [1, _run(WIDTH)])
     x = tl.load(first + heads * WIDTH + channels, mask=live, other=0.0).to(tl.float32)
-    if cos is not None:
-        partner = tl.load(first + heads * WIDTH + partners, mask=live, other=0.0).to(tl.float32)
-    if gain is not None:
-        scale = tl.rsqrt(tl.sum(x * x, 1) / WIDTH + EPS)[:, None]
-        x *= scale * tl.load(gain + channels, mask=channels < WIDTH, other=0.0).to(tl.float32)
-        if cos is not None:
-            partner *= scale * tl.load(gain + partners, mask=channels < WIDTH, other=0.0).to(tl.float32)
-    if cos is not None:
-        x = x * cos[None, :] + partner * sin[None, :]
-    return x
+    y = x if factors is None else x * factors[0]
+    if TURNED:
+        partner = tl.load(first + heads * WIDTH + _partners(WIDTH, BLOCK), mask=live, other=0.0)
+        y += partner.to(tl.float32) * factors[1]
+    if EPS is not None:
+        y *= tl.rsqrt(tl.sum(x * x, 1) / WIDTH + EPS)[:, None]
+    return y
 
 
 @triton.constexpr_function

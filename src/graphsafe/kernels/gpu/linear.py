@@ -7,8 +7,9 @@ from torch import Tensor
 
 from graphsafe.kernels.gpu.launch import dependent, let_next_start, wait_for_previous
 
-_TILE_BYTES = 16 << 10  # The weights that one program holds in registers while it waits.
-_MAX_TILE_BYTES = 32 << 10
+# The weights that one program holds in registers while it waits. Small matrices need more programs.
+_TILE_BYTES, _SMALL_TILE_BYTES = 32 << 10, 16 << 10
+_SMALL_SIDE = 2048
 _ACTIVATION_BLOCK = 1024
 
 
@@ -155,8 +156,9 @@ def project(
     epilogue = {"ACTIVATION": activation, "GATED": gated, "ACCUMULATE": accumulate}
     if rows == 1:
         column_bytes = weight.itemsize * (2 if gated else 1)
-        block_inputs = min(triton.next_power_of_2(inputs), _MAX_TILE_BYTES // column_bytes)
-        block_outputs = max(1, _TILE_BYTES // column_bytes // block_inputs)
+        block_inputs = min(triton.next_power_of_2(inputs), _TILE_BYTES // column_bytes)
+        tile_bytes = _SMALL_TILE_BYTES if min(inputs, outputs) < _SMALL_SIDE else _TILE_BYTES
+        block_outputs = max(1, tile_bytes // column_bytes // block_inputs)
         _matrix_vector[(triton.cdiv(outputs, block_outputs),)](
             out,
             x,

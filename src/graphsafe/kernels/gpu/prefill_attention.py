@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from graphsafe.kernels.gpu.heads import NO_SCORE, absorb, cache_offsets, load_cached, load_heads, load_turn
+from graphsafe.kernels.gpu.heads import NO_SCORE, absorb, cache_offsets, load_cached, load_factors, load_heads
 from graphsafe.kernels.gpu.launch import let_next_start, wait_for_previous
 
 
@@ -37,18 +37,16 @@ def store_tokens(
     position = tl.load(positions + index)
     pages = page_table + tl.load(slots + index).to(tl.int64) * table_stride
     at = cache_offsets(pages, position, position >= 0, TOKEN_STRIDE, PAGE)
-    cos, sin = None, None
-    if turns is not None:
-        cos, sin = load_turn(turns + index * WIDTH, WIDTH, BLOCK)
+    query_factors = load_factors(turns, index, query_gain, WIDTH, BLOCK)
+    key_factors = load_factors(turns, index, key_gain, WIDTH, BLOCK)
     wait_for_previous(DEPENDENT)
 
     token = qkv + index * (GROUP + 2) * TOKEN_STRIDE
     key_heads = token + GROUP * TOKEN_STRIDE
-    queries = load_heads(token, query_gain, cos, sin, EPS, KV_HEADS * GROUP, BLOCK_HEADS, WIDTH, BLOCK)
-    key = load_heads(key_heads, key_gain, cos, sin, EPS, KV_HEADS, BLOCK_KV_HEADS, WIDTH, BLOCK)
-    value = load_heads(
-        key_heads + TOKEN_STRIDE, None, None, None, EPS, KV_HEADS, BLOCK_KV_HEADS, WIDTH, BLOCK
-    )
+    TURNED: tl.constexpr = turns is not None
+    queries = load_heads(token, query_factors, EPS, TURNED, KV_HEADS * GROUP, BLOCK_HEADS, WIDTH, BLOCK)
+    key = load_heads(key_heads, key_factors, EPS, TURNED, KV_HEADS, BLOCK_KV_HEADS, WIDTH, BLOCK)
+    value = load_heads(key_heads + TOKEN_STRIDE, None, None, False, KV_HEADS, BLOCK_KV_HEADS, WIDTH, BLOCK)
     channels = tl.arange(0, BLOCK)[None, :]
     heads, kv_heads = tl.arange(0, BLOCK_HEADS)[:, None], tl.arange(0, BLOCK_KV_HEADS)[:, None]
     live = (heads < KV_HEADS * GROUP) & (channels < WIDTH)
