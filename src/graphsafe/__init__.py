@@ -8,13 +8,27 @@ from graphsafe.errors import CheckpointError, HazardError, InputError
 if TYPE_CHECKING:
     from graphsafe.engine.llm import LLM
     from graphsafe.engine.params import SamplingParams
-    from graphsafe.runtime import graphed
+    from graphsafe.hf import accelerate
+    from graphsafe.runtime import Bucket, eager, graphed
 
-__all__ = ["LLM", "CheckpointError", "HazardError", "InputError", "SamplingParams", "graphed"]
+__all__ = [
+    "LLM",
+    "Bucket",
+    "CheckpointError",
+    "HazardError",
+    "InputError",
+    "SamplingParams",
+    "accelerate",
+    "eager",
+    "graphed",
+]
 
 # Loaded on first use: `graphed` must not pay for transformers, nor `--help` for torch.
 _HOMES = {
     "graphed": "graphsafe.runtime",
+    "eager": "graphsafe.runtime",
+    "Bucket": "graphsafe.runtime",
+    "accelerate": "graphsafe.hf",
     "LLM": "graphsafe.engine.llm",
     "SamplingParams": "graphsafe.engine.params",
 }

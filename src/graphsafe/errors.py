@@ -26,12 +26,13 @@ class PromptError(InputError):
 class HazardError(RuntimeError):
     """A call that cannot be replayed safely, where running it eagerly is forbidden or impossible."""
 
-    def __init__(self, hazard: str, reason: str, file: str, line: int) -> None:
-        super().__init__(hazard, reason, file, line)
-        self.hazard, self.reason, self.file, self.line = hazard, reason, file, line
+    def __init__(self, hazard: str, reason: str, file: str, line: int, remedy: str = "") -> None:
+        super().__init__(hazard, reason, file, line, remedy)
+        self.hazard, self.reason, self.file, self.line, self.remedy = hazard, reason, file, line, remedy
 
     def __str__(self) -> str:
-        return f"{self.file}:{self.line}: {self.reason} [{self.hazard}]"
+        advice = f"; {self.remedy}" if self.remedy else ""
+        return f"{self.file}:{self.line}: {self.reason}{advice} [{self.hazard}]"
 
 
 def brief(value: object) -> str:

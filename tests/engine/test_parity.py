@@ -19,6 +19,8 @@ from transformers import AutoConfig
 
 from graphsafe import LLM
 from graphsafe.bench.shapes import SHAPES
+from graphsafe.kernels.attention import attend
+from graphsafe.runtime import section
 
 
 def check_alone_batched_and_preempted(model, device, prompts, new_tokens, small_cache):
@@ -116,7 +118,7 @@ def test_bfloat16_error_at_the_benchmarks_widths(tmp_path, shape):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
-def test_graphs_off_gives_the_same_bits(device, tiny, dtype):
+def test_every_graph_mode_gives_the_same_bits(device, tiny, dtype):
     def run(graphs):
         llm = LLM(
             tiny("qwen3"),
@@ -138,6 +140,23 @@ def test_graphs_off_gives_the_same_bits(device, tiny, dtype):
     assert torch.equal(full_logits, off_logits)
     assert (off_stats.graphs.calls, off_stats.steps) == (0, full_stats.steps)
     assert full_stats.replayed_steps > 0.9 * full_stats.steps
+    piecewise, piecewise_logits, piecewise_stats = run("piecewise")
+    assert piecewise == off
+    assert torch.equal(piecewise_logits, off_logits)
+    assert (piecewise_stats.replayed_steps, piecewise_stats.graphs.fallbacks) == (
+        full_stats.replayed_steps,
+        (),
+    )
+
+
+@pytest.mark.parametrize(("graphs", "runs"), [("full", 0), ("piecewise", 2)])
+def test_piecewise_graphs_run_attention_as_python(device, tiny, monkeypatch, graphs, runs):
+    llm, calls, real = LLM(tiny(), device=device, graphs=graphs), [], section._invoke
+    llm.generate(random_prompts(5), greedy(4))
+    llm.generate(random_prompts(5), greedy(4))
+    monkeypatch.setattr(section, "_invoke", lambda *parts: calls.append(parts[0]) or real(*parts))
+    llm.generate(random_prompts(5), greedy(4))
+    assert calls == [attend] * runs * 4
 
 
 def test_prefill_mixed_and_decode_steps_all_replay(device, tiny):

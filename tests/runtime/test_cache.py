@@ -118,3 +118,32 @@ def test_graphs_share_one_pool_and_give_it_back():
     assert reserved() - before < 300 << 20
     step.clear()
     assert reserved() - before < 30 << 20
+
+
+def held_bytes(device):
+    gc.collect()
+    if device == "cuda":
+        return torch.cuda.memory_reserved()
+    storages = (it.untyped_storage() for it in gc.get_objects() if type(it) is torch.Tensor)
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
+def test_ten_thousand_calls_over_500_shapes_leave_memory_flat(device, monkeypatch):
+    monkeypatch.delenv("GRAPHSAFE_COLLECT_IN_CAPTURE", raising=False)
+    weight, draw = torch.randn(64, 64, device=device), random.Random(0)
+    step, marks = graphed(lambda x: (x @ weight).relu(), max_graphs=16), []
+    inputs = torch.randn(500, 64, device=device)
+    for _ in range(5):
+        for _ in range(2000):
+            step(inputs[: draw.randint(1, 500)])
+        marks.append((held_bytes(device), len(gc.get_objects())))
+    print(marks, step.explain())
+    (first_bytes, first_objects), stats = marks[0], step.stats()
+    assert all(size < first_bytes + (8 << 20) and objects < first_objects + 20_000 for size, objects in marks)
+    assert (stats.graphs, stats.evictions > 0, stats.replays > 300) == (16, True, True)
+    assert stats.captures < 1000  # Without the check for thrashing, nearly every other call captures.
+    assert "the shape of `x` takes more values than the cache has room for" in step.explain()
+    hot = inputs[:7].T.contiguous().T
+    for _ in range(6):
+        step(hot)
+    settle(step, step.__wrapped__, hot)

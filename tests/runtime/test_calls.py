@@ -12,7 +12,7 @@ import transformers
 from support.graphs import assert_same, bare_graph, replays, settle
 from support.process import run_code
 
-from graphsafe import graphed
+from graphsafe import Bucket, HazardError, graphed
 
 
 def test_a_call_is_observed_then_captured_then_replayed(device):
@@ -154,12 +154,18 @@ def test_an_argument_that_is_also_state_is_not_copied(device):
     assert replays(step) == 5
 
 
-def test_results_are_copies_unless_borrowed(device):
+def test_results_are_copies_unless_borrowed_and_a_loan_expires(device):
     copied, borrowed = graphed(torch.neg), graphed(torch.neg, borrow=True)
     inputs = [torch.full((2,), float(value), device=device) for value in range(4)]
     assert [result[0].item() for result in [copied(x) for x in inputs]] == [0, -1, -2, -3]
-    assert [result[0].item() for result in [borrowed(x) for x in inputs]] == [0, -3, -3, -3]
-    assert replays(copied) == replays(borrowed) == 3
+    _, old, _, new = [borrowed(x) for x in inputs]
+    assert (old.data_ptr(), old.shape, new[0].item()) == (new.data_ptr(), new.shape, -3)
+    for use in (lambda: old + 1, old.tolist, lambda: new.copy_(old), lambda: borrowed(old)):
+        with pytest.raises(HazardError, match="H18"):
+            use()
+    assert "expired" in repr(old)
+    assert borrowed(new)[0] == 3  # Still good as the next call's argument.
+    assert replays(copied) == 3 < replays(borrowed)
 
 
 @pytest.mark.gpu
@@ -264,19 +270,24 @@ def test_threads_on_their_own_streams_get_their_own_answers(device):
             results = [step(torch.full((256, 256), value, device=device)) for _ in range(30)]
             wrong.extend(value for result in results if not (result == value).all())
 
-    threads = [threading.Thread(target=work, args=(float(value),)) for value in range(4)]
+    threads = [threading.Thread(target=work, args=(float(value),)) for value in range(8)]
     for thread in threads:
         thread.start()
     for thread in threads:
         thread.join()
     assert not wrong
-    assert replays(step) >= 115
+    assert replays(step) >= 240 - 8
 
 
 @pytest.mark.parametrize(
     "options",
-    [{"max_graphs": 0}, {"max_bytes": 1.5}, {"static": ["y"]}, {"static": 3}, {"key": 3}, {"borrow": "yes"}],
-)
+    [
+        {"max_graphs": 0}, {"max_bytes": 1.5}, {"static": ["y"]}, {"static": 3}, {"key": 3}, {"borrow": "yes"},
+        {"data": ["y"]}, {"data": "x", "static": "x"}, {"verify": 1}, {"verify_bytes": -1}, {"max_graph": 3},
+        {"late_captures": None}, {"buckets": [8, 16]}, {"buckets": Bucket([8], {"y": (0, 0)})},
+        {"buckets": Bucket([8], {"x": (0, 0)}), "static": "x"},
+    ],
+)  # fmt: skip
 def test_wrong_options_are_refused_when_wrapping(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         graphed(lambda x: x, **options)

@@ -21,7 +21,9 @@ BLOCKED = {
     "mask": ("H1", lambda x: x[x > 0].sum()),
     "nonzero": ("H1", lambda x: torch.where(x > 0)[0]),
     "one_hot": ("H1", lambda x: torch.nn.functional.one_hot(x.argmax())),
-    "upload": ("H2", lambda x: x + torch.tensor([1.0], device=x.device)),
+    "elements": ("H1", lambda x: torch.tensor([x[0], x[1]], device=x.device)),
+    "integers": ("H1", lambda x: torch.tensor([x.argmax(), 1], device=x.device)),
+    "list of tensors": ("H1", lambda x: x.new_tensor([x[:1], x[1:2]])),
     "sparse": ("H8", lambda x: x.to_sparse().to_dense()),
     "reseed": ("H25", lambda x: torch.manual_seed(1) and x + torch.randn_like(x)),
     "indices": ("H1", lambda x: torch.tensor_split(x, x.argmax().cpu()[None])[0]),
@@ -123,18 +125,6 @@ def test_raw_pointers_cannot_go_on_the_tape():
 
     assert [step(torch.full((1,), value)).item() for value in range(4)] == [0, 1, 2, 3]
     assert blamed(step)[0] == "H8"
-
-
-@pytest.mark.gpu
-def test_work_on_the_host_is_not_frozen_into_a_cuda_graph():
-    step = graphed(lambda x, scale: x * scale)
-    assert [step(torch.ones(1, device="cuda"), torch.full((), value)).item() for value in range(4)] == [
-        0,
-        1,
-        2,
-        3,
-    ]
-    assert blamed(step)[0] == "H2"
 
 
 def test_code_that_asks_about_capture_always_hears_yes(device):

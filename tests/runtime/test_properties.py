@@ -5,8 +5,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.graphs import assert_same, replays
 
-from graphsafe import graphed
+from graphsafe import eager, graphed
 
+READS = eager(lambda a, b: a + b[0, 0].item() if a[0, 0] > 0 else b * 1)
+WRITES = eager(lambda a, b: a.sub_(b[1, 1].item()).sum())
 OPERATIONS = {
     "add": lambda a, b: a + b,
     "product": lambda a, b: (a @ b).tanh(),
@@ -22,6 +24,12 @@ OPERATIONS = {
     "unsqueeze in place": lambda a, b: (a * b).unsqueeze_(0).squeeze_(0).t_(),
     "as integers": lambda a, b: (a.contiguous().view(torch.int32) % 7).float(),
     "conjugate": lambda a, b: torch.complex(a, b).conj().imag + 0,
+    "constant": lambda a, b: a * torch.tensor([1.0, 2, 3, 4], device=a.device),
+    "list index": lambda a, b: a[[3, 0, 0, 1]],
+    "assign": lambda a, b: (a.__setitem__((0, 1), 2.0), a)[1],
+    "masked assign": lambda a, b: (a.__setitem__(b > 0, 0.5), a)[1],
+    "section": lambda a, b: READS(a, b),
+    "writing section": lambda a, b: (WRITES(a, b), b)[1],
 }
 INDEX = st.integers(0, 30)
 PROGRAMS = st.lists(st.tuples(st.sampled_from(list(OPERATIONS)), INDEX, INDEX), min_size=1, max_size=8)
@@ -50,11 +58,13 @@ class Program(torch.nn.Module):
         return values[-2:]
 
 
-@settings(max_examples=60)
-@given(steps=PROGRAMS, calls=CALLS, max_graphs=st.integers(1, 4), inference=st.booleans())
-def test_every_call_does_what_the_eager_call_does(device, steps, calls, max_graphs, inference):
+@settings(max_examples=100)
+@given(
+    steps=PROGRAMS, calls=CALLS, max_graphs=st.integers(1, 4), inference=st.booleans(), verify=st.booleans()
+)
+def test_every_call_does_what_the_eager_call_does(device, steps, calls, max_graphs, inference, verify):
     ours, theirs = Program(steps, device), Program(steps, device)
-    step, history = graphed(ours, max_graphs=max_graphs, strict=True), ([], [])
+    step, history = graphed(ours, max_graphs=max_graphs, strict=True, verify=verify), ([], [])
     for arguments, reverse, rebind in calls:
         for program in (ours, theirs):
             program.reversed, program.state = reverse, program.state + 1 if rebind else program.state

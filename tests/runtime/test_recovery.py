@@ -11,7 +11,7 @@ import torch
 from support.graphs import assert_same, blamed, replays, settle
 from support.process import run_code
 
-from graphsafe import HazardError, graphed
+from graphsafe import HazardError, eager, graphed
 from graphsafe.runtime import private
 
 
@@ -87,7 +87,7 @@ def check_recovery(device, middle, after_first_call=lambda: None):
         ("H13", lambda x: x.cos()),
         ("H1", lambda x: x + torch.equal(x, x)),
         ("H1", lambda x: x + x.tolist()[0]),
-        ("H2", lambda x: x + torch.tensor(2.0, device=x.device)),
+        ("H13", lambda x: x + torch.tensor(2.0, device=x.device)),
     ],
 )
 def test_a_capture_that_diverges_goes_on_eagerly(device, make_trouble, hazard, trouble):
@@ -97,10 +97,29 @@ def test_a_capture_that_diverges_goes_on_eagerly(device, make_trouble, hazard, t
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("trouble", [waits_inside, never_joined])
-def test_a_capture_that_cuda_rejects_goes_on_eagerly(trouble):
-    step = check_recovery("cuda", trouble)
+@pytest.mark.parametrize("earlier_segment", [False, True])
+def test_a_capture_that_cuda_rejects_goes_on_eagerly(earlier_segment):
+    double = eager(lambda x: x * 2) if earlier_segment else torch.neg
+    step = check_recovery("cuda", lambda x: waits_inside(double(x + 1) + x.add_(1)))
     assert (blamed(step)[0], step.stats().captures) == ("H6", 0)
+
+
+@pytest.mark.gpu
+def test_a_fork_that_first_appears_in_the_capture_is_survived(make_trouble):
+    step = check_recovery("cuda", lambda x: never_joined(x) if troubled() else x, make_trouble)
+    assert step.stats().captures == 0
+
+
+def test_a_capture_that_diverges_after_a_section_goes_on_eagerly(device, make_trouble):
+    double = eager(lambda x: x * 2)
+
+    def middle(x):
+        dead = x + 1
+        y = double(x) + dead
+        del dead
+        return (y + x.add_(1)).cos() if troubled() else y + x.add_(1)
+
+    assert blamed(check_recovery(device, middle, make_trouble))[0] == "H13"
 
 
 @pytest.mark.gpu

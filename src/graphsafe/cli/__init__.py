@@ -5,6 +5,7 @@ import sys
 
 import typer
 
+from graphsafe.cli import check
 from graphsafe.cli.bench import bench
 from graphsafe.cli.chat import chat
 from graphsafe.cli.generate import generate
@@ -14,13 +15,14 @@ from graphsafe.errors import InputError
 _BAD_INPUT, _INTERRUPTED, _BROKEN_PIPE = 2, 130, 141
 
 app = typer.Typer(
-    help="Generate text through safe CUDA graphs.",
+    help="Generate text through safe CUDA graphs, and check your own code for graph hazards.",
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
 for _command in (generate, chat, bench):
     app.command()(_command)
+app.command(context_settings=check.SETTINGS)(check.check)
 
 
 def run(arguments: list[str]) -> int:

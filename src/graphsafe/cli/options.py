@@ -20,7 +20,9 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
 Dtype = Annotated[str, Option(help="auto, bfloat16, float16 or float32.")]
-Graphs = Annotated[str, Option(help="full, or off to run the same kernels eagerly.")]
+Graphs = Annotated[
+    str, Option(help="full; piecewise, to run attention eagerly; or off, to run everything so.")
+]
 
 
 @dataclass(frozen=True)

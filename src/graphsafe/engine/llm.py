@@ -48,7 +48,7 @@ class LLM:
         load_format: str = "auto",
         seed: int | None = None,
     ) -> None:
-        require_choice("graphs", graphs, ("full", "off"))
+        require_choice("graphs", graphs, ("full", "piecewise", "off"))
         require_choice("load_format", load_format, ("auto", "dummy"))
         step_tokens = require_integer("max_num_batched_tokens", max_num_batched_tokens, 1, 1 << 20)
         slots = min(require_integer("max_num_seqs", max_num_seqs, 1, _MAX_SLOTS), step_tokens)
@@ -85,7 +85,7 @@ class LLM:
             for loaded in accumulate(weights.fill()):
                 show(loaded)
         limits = Limits(pages, slots, step_tokens, self.max_model_len)
-        self._loop: Loop | None = Loop(Runner(network, limits, self.device, graphs=graphs == "full"), limits)
+        self._loop: Loop | None = Loop(Runner(network, limits, self.device, graphs=graphs), limits)
         self._reception = Reception(
             tokenizer, defaults, network.vocab_size, self.max_model_len, pages * PAGE_TOKENS, seeds
         )

@@ -53,20 +53,20 @@ def _rankings(ranked: _Ranked) -> list[Ranking]:
 
 
 class Runner:
-    def __init__(self, model: Model, limits: Limits, device: torch.device, *, graphs: bool) -> None:
-        self.step = DeviceStep(model, limits, device)
+    def __init__(self, model: Model, limits: Limits, device: torch.device, *, graphs: str) -> None:
+        self.step = DeviceStep(model, limits, device, piecewise=graphs == "piecewise")
         self._limits, self._device = limits, device
         self._transfers = Transfers(device)
         self._stager = Stager(self.step, self._transfers)
         self._run: Callable[[StepShape], Any] = self.step.run
         self._rank: Callable[[int], Any] = self.step.rank
         self._graphed: list[Graphed] = []
-        if graphs:
+        if graphs != "off":
             options = {"frozen": True, "borrow": True, "max_graphs": _MAX_GRAPHS}
             self._graphed = [graphed(self.step.run, **options), graphed(self.step.rank, **options)]
             self._run, self._rank = self._graphed
         # On a CPU, a rehearsal would cost as much as the step that it prepares.
-        self._rehearses = graphs and device.type == "cuda"
+        self._rehearses = graphs != "off" and device.type == "cuda"
         self._rehearsed: set[StepShape] = set()
         self._rehearsal_replays = 0
 

@@ -28,14 +28,16 @@ class Limits:
 class DeviceStep:
     """Nothing here is rebound after construction, which is why its graphs can be frozen."""
 
-    def __init__(self, model: Model, limits: Limits, device: torch.device) -> None:
+    def __init__(
+        self, model: Model, limits: Limits, device: torch.device, *, piecewise: bool = False
+    ) -> None:
         def zeros(*shape: int) -> Tensor:
             return torch.zeros(shape, dtype=torch.int32, device=device)
 
         def by_token(rows: int, dtype: torch.dtype) -> Tensor:
             return torch.empty(rows, model.vocab_size, dtype=dtype, device=device)
 
-        self.model = model
+        self.model, self._piecewise = model, piecewise
         self.state = allocate_state(model.state, limits.pages, limits.slots, device)
         self.plan = zeros(limits.slots * len(Column) + limits.step_tokens)  # Rows, then token ids.
         self.logits = by_token(max(limits.slots, RANKED_AT_ONCE), torch.float32)
@@ -61,7 +63,7 @@ class DeviceStep:
 
     def forward(self, shape: StepShape, rows: Tensor, staged_tokens: Tensor) -> Tensor:
         expanded = expand_plan(rows, staged_tokens, self.lengths, self.last_tokens)
-        batch = Batch(shape.decode, *expanded, self.page_table, self.state)
+        batch = Batch(shape.decode, *expanded, self.page_table, self.state, self._piecewise)
         hidden = self.model.forward(batch)
         last = hidden if shape.decode else hidden.index_select(0, batch.last_tokens)
         self.model.write_logits(self.logits[: shape.rows], last)

@@ -8,8 +8,10 @@ from torch import Tensor
 from graphsafe.kernels.attention import attend
 from graphsafe.layers.batch import Batch
 from graphsafe.layers.linear import Linear, RMSNorm
+from graphsafe.runtime import eager
 
 _SPLIT_COUNTERS = 512  # Contexts are split only while rows times KV heads is too few to fill the device.
+_attend_between_graphs = eager(attend, borrow=True)
 
 
 @dataclass(eq=False)
@@ -27,7 +29,7 @@ class Attention:
         gains = [norm.gain if norm else None for norm in (self.query_norm, self.key_norm)]
         eps = self.query_norm.eps if self.query_norm else 0.0
         rows = batch.page_table, batch.slots, batch.positions, batch.row_starts
-        heads = attend(
+        heads = (_attend_between_graphs if batch.piecewise else attend)(
             self.qkv(stream),
             plane,
             *rows,

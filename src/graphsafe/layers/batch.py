@@ -23,3 +23,4 @@ class Batch:
     last_tokens: Tensor  # By row: the index of its last token.
     page_table: Tensor
     state: Sequence[Tensor]  # One tensor for each spec that the model declared.
+    piecewise: bool = False  # Attention runs eagerly, between graphs of the rest.

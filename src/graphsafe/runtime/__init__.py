@@ -1,6 +1,9 @@
 """Observe, key, guard, capture and replay. This package knows tensors and callables, nothing else."""
 
+from graphsafe.runtime.buckets import Bucket
+from graphsafe.runtime.guards import Opaque
+from graphsafe.runtime.marker import eager
 from graphsafe.runtime.report import Fallback, GraphStats
-from graphsafe.runtime.wrapper import Graphed, graphed
+from graphsafe.runtime.wrapper import Graphed, checking, graphed
 
-__all__ = ["Fallback", "GraphStats", "Graphed", "graphed"]
+__all__ = ["Bucket", "Fallback", "GraphStats", "Graphed", "Opaque", "checking", "eager", "graphed"]

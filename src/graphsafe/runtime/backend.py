@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import torch
 
-from graphsafe.runtime.tape import Player, Tape
+from graphsafe.runtime.player import Player
+from graphsafe.runtime.tape import Tape
 
 
 class Executable(Protocol):
@@ -21,6 +22,21 @@ class Recording(Protocol):
 
     def receives_work(self) -> bool:
         """False if the next operator would go somewhere other than this recording."""
+
+    def size(self) -> int:
+        """How many pieces of work the open segment holds, if operators do not really run."""
+
+    def pause(self, tape: Tape) -> None:
+        """End the segment and do its work. What follows really runs, until `resume`."""
+
+    def in_replays(self, tensor: torch.Tensor, tape: Tape) -> torch.Tensor:
+        """Where a step between segments will find this tensor."""
+
+    def resume(self) -> None:
+        """Begin the next segment. Tensors that are allocated from now on belong to the graph."""
+
+    def insert(self, step: Callable[[], None], first_time: Callable[[], None], tape: Tape) -> None:
+        """Have each replay run `step` before the new segment, and this call run `first_time`."""
 
     def finish(self, tape: Tape) -> Executable:
         """End the recording. On return the recorded work has been done once."""
@@ -56,18 +72,27 @@ class TapeBackend:
         return self
 
     def take_turn(self) -> None:
-        """Work on the host is over when a call returns."""
+        """Work on the host is over when a call returns, and no stream was switched."""
 
-    wait = take_turn
+    wait = resume = close = take_turn
 
     def receives_work(self) -> bool:
         return True
 
+    def size(self) -> int:
+        return 0
+
+    def pause(self, tape: Tape) -> None:
+        """A section is one more entry in the log."""
+
+    def in_replays(self, tensor: torch.Tensor, tape: Tape) -> torch.Tensor:
+        return tensor
+
+    def insert(self, step: Callable[[], None], first_time: Callable[[], None], tape: Tape) -> None:
+        first_time()
+
     def finish(self, tape: Tape) -> Executable:
-        return Player(tape, tape.alive)
+        return Player(tape.operations, tape.externals, tape.alive)
 
     def abandon(self, tape: Tape, *, opaque: bool) -> bool:
         return True
-
-    def close(self) -> None:
-        """Nothing was switched."""

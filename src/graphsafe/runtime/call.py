@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from operator import is_
 from typing import Any
 
 import torch
 
-from graphsafe.errors import InputError, brief
 from graphsafe.runtime import private
-from graphsafe.runtime.memory import Layout, overlaps
-from graphsafe.runtime.structure import Builder, Flattener, TooDeepError
+from graphsafe.runtime.memory import overlaps
+from graphsafe.runtime.structure import Builder, Flattener, Shape, TooDeepError, leaves
 
 
 class UnkeyableError(Exception):
@@ -20,36 +18,59 @@ class UnkeyableError(Exception):
 
 
 class Call:
+    __slots__ = (
+        "_names", "_shapes", "_static_places", "args", "containers", "generators", "key", "kwargs", "objects",
+        "static_count", "tensors",
+    )  # fmt: skip
+
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], static: Collection[int | str]) -> None:
         self.args, self.kwargs = args, kwargs
         self._static_places = static
+        self.generators: list[torch.Generator] = []
         flattener = Flattener()
+        flattener.generators = self.generators
+        shape_of = flattener.shape_of
         try:
             # Static arguments go first, which makes their tensors a prefix of the list.
-            shapes = [flattener.shape_of(_argument_at(place, args, kwargs)) for place in static]
+            first = [shape_of(argument_at(place, args, kwargs)) for place in static] if static else ()
             self.static_count = len(flattener.tensors)
-            self._shapes = (*shapes, flattener.shape_of(args), flattener.shape_of(kwargs))
+            self._shapes = (*first, *map(shape_of, args), *map(shape_of, kwargs.values()))
         except TooDeepError:
             raise UnkeyableError("an argument contains itself or is nested too deeply") from None
-        self.tensors, self.containers = flattener.tensors, flattener.containers
-        # Attributes that were set on a tensor are guarded as any object's are.
-        self.objects = flattener.objects + [vars(tensor) for tensor in self.tensors if vars(tensor)]
-        if not all(map(private.is_plain, self.tensors)):
-            raise UnkeyableError("an argument is a sparse, nested, quantized or subclassed tensor")
-        self.key: Hashable = (
-            self._shapes,
-            tuple(
-                [
-                    (Layout.of(tensor), type(tensor), tensor.requires_grad, not vars(tensor))
-                    for tensor in self.tensors
-                ]
-            ),
-            overlaps(self.tensors),
+        self.tensors, self.containers, self.objects = (
+            flattener.tensors,
+            flattener.containers,
+            flattener.objects,
         )
+        self._names = tuple(kwargs)
+        layouts = []
+        for it in self.tensors:
+            if not private.is_plain(it):
+                raise UnkeyableError("an argument is a sparse, nested, quantized or subclassed tensor")
+            if attributes := it.__dict__:  # Those that were set on a tensor are guarded as any object's are.
+                self.objects.append(attributes)
+            flags = it.is_conj(), it.is_neg(), it.requires_grad, not attributes
+            layouts.append((it.shape, it.stride(), it.dtype, it.device, type(it), flags))
+        self.key: Hashable = (self._shapes, self._names, tuple(layouts), overlaps(self.tensors))
 
-    def with_tensors(self, tensors: Sequence[torch.Tensor]) -> Call:
-        *_, args, kwargs = map(Builder(tensors, self.objects).build, self._shapes)
-        return Call(args, kwargs, self._static_places)
+    @property
+    def structure(self) -> Hashable:
+        """The key without the layouts of tensors."""
+        return self._shapes, self._names
+
+    def like(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
+        return Call(tuple(args), kwargs, self._static_places)
+
+    def with_leaves(
+        self,
+        tensors: Sequence[torch.Tensor],
+        generators: Sequence[torch.Generator],
+        objects: Sequence[object],
+    ) -> Call:
+        values = [*map(Builder(tensors, objects, generators).build, self._shapes)]
+        del values[: len(self._static_places)]
+        kwargs = dict(zip(self._names, values[len(self.args) :], strict=True))
+        return self.like(values[: len(self.args)], kwargs)
 
     def was_modified(self) -> bool:
         """True if the function changed a container that it was given, or a tensor's layout."""
@@ -60,35 +81,31 @@ class Call:
         same_leaves = all(map(is_, (*now.tensors, *now.objects), (*self.tensors, *self.objects)))
         return now.key != self.key or not same_leaves
 
+    def described(self, positional_names: Sequence[str]) -> Iterator[tuple[str, object]]:
+        """What the key holds, piece by piece, in the user's words."""
+        unnamed = (f"args[{at}]" for at in range(len(positional_names), len(self.args)))
+        names = [*positional_names[: len(self.args)], *unnamed, *self._names]
+        shapes: Sequence[Shape] = self._shapes[len(self._static_places) :]
+        for name, shape in zip(names, shapes, strict=True):
+            for path, leaf in leaves(shape, name):
+                if leaf[0] == "tensor":
+                    yield f"the shape of `{path}`", self.tensors[leaf[1]].shape
+                    yield (
+                        f"the layout of `{path}`",
+                        (self.tensors[leaf[1]].stride(), self.tensors[leaf[1]].dtype),
+                    )
+                else:
+                    yield f"`{path}`", leaf
 
-def _argument_at(place: int | str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
+
+def argument_at(place: int | str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if isinstance(place, str):
         return kwargs.get(place)
     return args[place] if place < len(args) else None
 
 
-def static_places(function: Callable[..., Any], static: str | Iterable[int | str]) -> tuple[int | str, ...]:
-    """Every position and keyword by which the named arguments can arrive."""
-    if not isinstance(static, Iterable):
-        raise InputError(f"static must list argument names or positions, not {brief(static)}")
-    wanted = [static] if isinstance(static, str) else list(static)
-    if not wanted:
-        return ()
-    try:
-        target = function.forward if isinstance(function, torch.nn.Module) else function
-        parameters = list(inspect.signature(target).parameters.values())
-    except (TypeError, ValueError):
-        parameters = []
-    kinds = {parameter.kind for parameter in parameters}
-    positional = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    names = positional + [p.name for p in parameters if p.kind is p.KEYWORD_ONLY]
-    any_position = not parameters or inspect.Parameter.VAR_POSITIONAL in kinds
-    places: list[int | str] = []
-    for item in wanted:
-        if isinstance(item, str) and (item in names or inspect.Parameter.VAR_KEYWORD in kinds):
-            places += [item, positional.index(item)] if item in positional else [item]
-        elif type(item) is int and item >= 0 and (item < len(positional) or any_position):
-            places += [item, *positional[item : item + 1]]
-        else:
-            raise InputError(f"static names {brief(item)}, but the arguments are ({', '.join(names)})")
-    return tuple(dict.fromkeys(places))
+def replace_argument(place: int | str, value: object, args: list[Any], kwargs: dict[str, Any]) -> None:
+    if isinstance(place, str):
+        kwargs[place] = value
+    else:
+        args[place] = value

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import sys
 import warnings
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -12,14 +13,21 @@ from typing import Any
 import torch
 
 from graphsafe.runtime import collector, private
-from graphsafe.runtime.memory import as_bytes
-from graphsafe.runtime.tape import Player, Tape
+from graphsafe.runtime.memory import Layout, as_bytes
+from graphsafe.runtime.player import Player
+from graphsafe.runtime.tape import Tape
+
+Step = Callable[[], None]
 
 
 class _Graph:
-    def __init__(self, graph: torch.cuda.CUDAGraph) -> None:
-        self.replay = graph.replay
-        weakref.finalize(self, collector.outlive_capture, graph).atexit = False
+    def __init__(self, segments: list[torch.cuda.CUDAGraph], steps: list[Step]) -> None:
+        def replay() -> None:
+            for step in steps:
+                step()
+
+        self.replay = steps[0] if len(steps) == 1 else replay
+        weakref.finalize(self, collector.outlive_capture, segments).atexit = False
 
 
 class CudaBackend:
@@ -28,7 +36,8 @@ class CudaBackend:
         self.graphs: weakref.WeakSet[_Graph] = weakref.WeakSet()
         self.pool: Any = None
         self._reserved = 0
-        self._stream = torch.cuda.current_stream(device)
+        self._index, self._stream = device.index, torch.cuda.current_stream(device)
+        self._handle = self._stream.cuda_stream
 
     @property
     def pool_bytes(self) -> int:
@@ -43,11 +52,12 @@ class CudaBackend:
             if self.pool is not None:
                 torch.cuda.empty_cache()  # Nothing else returns a dead pool's memory before it runs out.
             self.pool = torch.cuda.graph_pool_handle()
-        return CudaRecording(self, generators)
+        return CudaRecording(self, [it for it in generators if it.device.type == "cuda"])
 
     def take_turn(self) -> None:
-        if private.raw_current_stream(self.device.index) != self._stream.cuda_stream:
+        if private.raw_current_stream(self._index) != self._handle:
             previous, self._stream = self._stream, torch.cuda.current_stream(self.device)
+            self._handle = self._stream.cuda_stream
             self._stream.wait_stream(previous)
 
     def wait(self) -> None:
@@ -69,45 +79,77 @@ def _capture_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 class CudaRecording:
+    """The function runs on the capture stream. Segments, and the steps between them, run on the caller's."""
+
     executes = False
 
     def __init__(self, backend: CudaBackend, generators: Sequence[torch.Generator]) -> None:
-        self._backend = backend
+        self._backend, self._generators = backend, generators
         self._stream = _capture_stream(backend.device)
         self._caller = torch.cuda.current_stream(backend.device)
         self._on_stream = torch.cuda.stream(self._stream)
-        self._open = self._abandoned = False
-        self._stream.wait_stream(self._caller)
+        self._open = self._paused = self._abandoned = False
+        self._segments: list[torch.cuda.CUDAGraph] = []
+        self._steps: list[Step] = []
+        self._feed: Step | None = None  # Fills the results of the last step, just before the open segment.
+        self._done = 0  # How many logged operations have run,
+        self._inherited: dict[int, torch.UntypedStorage] = {}  # and the buffers that they left.
         self._on_stream.__enter__()
         try:
-            # A workspace made inside the capture lies in this pool, and lives as long as its graphs do.
-            private.forget_cublas_workspaces()
-            try:
-                # The generators' seed tensors outlive this graph, so they must not be inference tensors,
-                with torch.inference_mode(False):
-                    self._begin(generators)
-            except RuntimeError:
-                self._begin(generators)  # unless a hand-made graph has already made them so.
+            self.resume()
         except BaseException:
             self.close()
             raise
 
-    def _begin(self, generators: Sequence[torch.Generator]) -> None:
-        self._graph = torch.cuda.CUDAGraph()
-        for generator in generators:
-            self._graph.register_generator_state(generator)
-        self._graph.capture_begin(self._backend.pool, capture_error_mode="thread_local")
-        self._open = True
-
     def receives_work(self) -> bool:
         return private.really_capturing()
 
-    def finish(self, tape: Tape) -> _Graph:
+    def size(self) -> int:
+        from cuda.bindings import driver
+
+        status, _, _, graph, *_ = driver.cuStreamGetCaptureInfo(driver.CUstream(self._stream.cuda_stream))
+        if status == driver.CUresult.CUDA_SUCCESS:
+            status, _, count = driver.cuGraphGetNodes(graph)
+        # A capture that has no size is broken, and ending it will say why.
+        return count if status == driver.CUresult.CUDA_SUCCESS else sys.maxsize
+
+    def pause(self, tape: Tape) -> None:
+        empty = not self.size()
         self._end()
-        with torch.cuda.stream(self._caller):
-            self._caller.wait_stream(self._stream)
-            self._graph.replay()
-        graph = _Graph(self._graph)
+        self._run_segment(empty=empty)
+        self._mark_done(tape)
+        torch.cuda.set_stream(self._caller)
+        self._paused = True
+
+    def in_replays(self, tensor: torch.Tensor, tape: Tape) -> torch.Tensor:
+        if tensor.device != self._backend.device or (tape.buffer_of(tensor) or 0) < 0:
+            return tensor.detach()
+        # Holding the memory would keep later segments and other graphs from reusing it.
+        return Layout.of(tensor).view(private.unowned(tensor.untyped_storage()), int(tensor.storage_offset()))
+
+    def resume(self) -> None:
+        torch.cuda.set_stream(self._stream)
+        self._paused = False
+        self._stream.wait_stream(self._caller)
+        # A workspace made inside the capture lies in this pool, and lives as long as its graphs do.
+        private.forget_cublas_workspaces()
+        try:
+            # The generators' seed tensors outlive this graph, so they must not be inference tensors,
+            with torch.inference_mode(False):
+                self._begin()
+        except RuntimeError:
+            self._begin()  # unless a hand-made graph has already made them so.
+
+    def insert(self, step: Step, first_time: Step, tape: Tape) -> None:
+        self._steps.append(step)
+        self._feed = first_time
+        self._mark_done(tape)
+
+    def finish(self, tape: Tape) -> _Graph:
+        empty = not self.size()
+        self._end()
+        self._run_segment(empty=empty)
+        graph = _Graph(self._segments, self._steps)
         self._backend.graphs.add(graph)
         self._backend.measure_pool()
         return graph
@@ -120,14 +162,25 @@ class CudaRecording:
                 usable = True
         if opaque and not usable:
             return False
+        if self._paused:
+            torch.cuda.set_stream(self._stream)
         with torch.cuda.stream(self._stream), torch.inference_mode():
-            alive = tape.alive
+            self._stream.wait_stream(self._caller)
+            self._run_feed()
             if opaque:  # The log lacks that launch, but the part of the graph that exists has it.
                 self._graph.replay()
+            alive = {at: it for at, it in tape.alive.items() if it.device == self._backend.device}
+            given = {
+                at: as_bytes(it).clone().untyped_storage()
+                for at, it in self._inherited.items()
+                if at not in alive
+            }
             for storage in alive.values():
                 _move_out_of_pool(storage)
             if not opaque:
-                Player(tape, alive).replay()
+                given |= {at: alive.pop(at) for at in self._inherited if at in alive}
+                pending = [operation for operation in tape.operations[self._done :] if not operation.constant]
+                Player(pending, tape.externals | given, alive).replay()
         self._stream.synchronize()  # The function may go on to use streams that waited only in the capture.
         return True
 
@@ -138,6 +191,34 @@ class CudaRecording:
         self._on_stream.__exit__(None, None, None)
         if self._abandoned:  # The rest of the function ran on the capture stream.
             self._caller.wait_stream(self._stream)
+
+    def _begin(self) -> None:
+        self._graph = torch.cuda.CUDAGraph()
+        for generator in self._generators:
+            self._graph.register_generator_state(generator)
+        self._graph.capture_begin(self._backend.pool, capture_error_mode="thread_local")
+        self._open = True
+
+    def _run_segment(self, *, empty: bool) -> None:
+        if not (empty and self._segments):  # One must live on, for the pool's sake.
+            self._segments.append(self._graph)
+        with torch.cuda.stream(self._caller):
+            self._caller.wait_stream(self._stream)
+            self._run_feed()
+            if not empty:
+                self._graph.replay()
+                self._steps.append(self._graph.replay)
+
+    def _run_feed(self) -> None:
+        feed, self._feed = self._feed, None
+        if feed:
+            feed()
+
+    def _mark_done(self, tape: Tape) -> None:
+        self._done = len(tape.operations)
+        self._inherited = {
+            at: private.unowned(it) for at, it in tape.alive.items() if it.device == self._backend.device
+        }
 
     def _end(self) -> None:
         self._open = False

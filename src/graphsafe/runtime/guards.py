@@ -9,15 +9,17 @@ from __future__ import annotations
 
 import contextvars
 import functools
+import operator
+import pickle
 import sys
 import threading
 import types
 import weakref
 from collections import OrderedDict, deque
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from itertools import chain, zip_longest
 from operator import attrgetter, is_
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -25,6 +27,7 @@ from graphsafe.runtime import private
 from graphsafe.runtime.memory import Layout
 from graphsafe.runtime.source import is_library
 from graphsafe.runtime.structure import constant
+from graphsafe.runtime.undo import Undo
 
 MAX_VALUES = 500_000
 _MAX_BUFFER_BYTES = 1 << 20
@@ -33,9 +36,13 @@ _MISSING = object()
 _PLUMBING = tuple(
     f"{name}."
     for name in ("logging", "threading", "_thread", "concurrent", "asyncio", "weakref", "typing", "pathlib",
-                 "triton", "torch._ops")
+                 "triton", "torch._ops", "torch._dynamo", "torch._inductor", "torch._functorch")
 )  # fmt: skip
+_NUMPY_RANDOM = {f"numpy.random.{name}" for name in ("_generator", "mtrand")}
 _MAPPINGS: tuple[Any, ...] = (OrderedDict, dict, types.MappingProxyType)
+_PLAIN_CONTAINERS = (dict, OrderedDict, list, set, deque)
+_MAX_CHANGES = 8
+_ADDRESS = torch.Tensor.data_ptr
 _TENSOR_FIELDS = attrgetter("shape", "dtype", "requires_grad")
 
 # A root's name, or (parent, separator, key). Spelt out only when it is reported.
@@ -49,13 +56,31 @@ class Transparent:
     __wrapped__: Callable[..., Any]
 
 
+class Opaque:
+    """The guards compare its instances by identity, and never look inside."""
+
+
+class Change(NamedTuple):
+    path: str
+    names: tuple[str, ...]  # The attributes and variables on the way to it, innermost first.
+
+
 class Snapshot:
-    def __init__(self, roots: Roots, *, open_modules: bool = True) -> None:
+    def __init__(
+        self,
+        roots: Roots,
+        *,
+        open_modules: bool = True,
+        ignored: frozenset[str] = frozenset(),
+        undo: Undo | None = None,
+    ) -> None:
         self.roots = list(roots)
+        self.ignored = ignored  # Attributes that only eager sections use.
+        self.has_unguarded_array = False
         self.objects: list[object] = []  # Held, so that no id or address in the facts is ever reused.
         self.storages: dict[int, torch.UntypedStorage] = {}
         self.too_large = False
-        self._open_modules = open_modules
+        self._open_modules, self._undo = open_modules, undo
         self._numbers: dict[int, int] = {}
         self._facts: list[object] = []
         self._paths: list[Path] = []
@@ -63,13 +88,17 @@ class Snapshot:
         self._globals: dict[tuple[int, str], dict[str, Any]] = {}
         self._names: dict[str, None] = {}
         self._held_modules: list[types.ModuleType] = []
+        self._empty: list[Collection[object]] = []
         self._containers: list[Collection[object]] = []
         self._sizes: list[int] = []
         self._contents: list[object] = []
         self._probes: list[tuple[Callable[[], object], object]] = []
-        self._buffers: list[tuple[object, object]] = []
+        self._readings: list[tuple[Callable[[], object], object]] = []
         self._tensors: list[torch.Tensor] = []
-        self._tensor_marks: list[object] = []
+        self._tensor_paths: list[Path] = []
+        self._addresses: list[int] = []
+        self._layouts: list[object] = []
+        self._same_layouts: Callable[..., bool] | None = None
         self._drain()
 
     def watch_globals(self, namespace: dict[str, Any], names: Collection[str]) -> None:
@@ -81,26 +110,65 @@ class Snapshot:
         self._watch_names(_user_namespaces(self._held_modules), self._names)
 
     def untouched(self) -> bool:
-        return (
-            list(map(len, self._containers)) == self._sizes
-            and all(map(is_, chain.from_iterable(self._containers), self._contents))
-            and list(map(_mark, self._tensors)) == self._tensor_marks
-            and all(read() is value for read, value in self._probes)
-            and all(_buffer_contents(buffer) == contents for buffer, contents in self._buffers)
-        )
+        if any(self._empty) or list(map(len, self._containers)) != self._sizes:
+            return False
+        if not all(map(is_, chain.from_iterable(self._containers), self._contents)):
+            return False
+        for read, value in self._probes:
+            if read() is not value:
+                return False
+        for read, value in self._readings:
+            if read() != value:
+                return False
+        return not self._tensors or self._tensors_untouched()
 
-    def retake(self, roots: Roots) -> Snapshot:
-        fresh = Snapshot(roots, open_modules=self._open_modules)
+    def surely_changed(self) -> bool:
+        """True if a plain value was replaced by a different one, which needs no new walk to see."""
+        if list(map(len, self._containers)) != self._sizes:
+            return False
+        pairs = chain(
+            zip(self._contents, chain.from_iterable(self._containers), strict=False),
+            ((value, read()) for read, value in self._probes),
+        )
+        return any(old is not new and constant(old) not in (None, constant(new)) for old, new in pairs)
+
+    def retake(self, roots: Roots, ignored: frozenset[str] | None = None) -> Snapshot:
+        ignored = self.ignored if ignored is None else ignored
+        fresh = Snapshot(roots, open_modules=self._open_modules, ignored=ignored)
         for (_, name), namespace in self._globals.items():
             fresh._watch_global(namespace, name)
         return fresh
 
-    def difference(self, other: Snapshot) -> str | None:
-        """The name of the first value that differs, if any does."""
-        if self._facts == other._facts:
-            return None
-        paired = zip_longest(self._facts, other._facts, self._paths, other._paths)
-        return _spell(next(path or later for mine, theirs, path, later in paired if mine != theirs))
+    def changes(self, other: Snapshot) -> list[Change]:
+        """The values that differ. Once the two walks part ways, nothing more can be told."""
+        found: list[Path] = []
+        if self._facts != other._facts:
+            for mine, theirs, path, their_path in zip_longest(
+                self._facts, other._facts, self._paths, other._paths
+            ):
+                if found and (path != their_path or len(found) == _MAX_CHANGES):
+                    break
+                if mine != theirs and not (found and _is_repeat(mine)):
+                    found.append(_changed_attribute(path or their_path, mine, theirs))
+        return [_spell(path) for path in found]
+
+    def _tensors_untouched(self) -> bool:
+        tensors = self._tensors
+        if list(map(_ADDRESS, tensors)) != self._addresses:
+            return False
+        if self._same_layouts and self._same_layouts(*tensors):
+            return True
+        if list(map(_layout, tensors)) != self._layouts:
+            return False
+        self._same_layouts = private.layout_check(tensors)
+        return True
+
+    def writable_tensors(self, arguments: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+        """What native code might write. Parameters are left out: there would be no room to save them."""
+        return [it for it in (*arguments, *self._tensors) if not isinstance(it, torch.nn.Parameter)]
+
+    def named_tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
+        return ((_spell(path).path, it) for path, it in zip(self._tensor_paths, self._tensors, strict=True))
 
     def number_of(self, value: object) -> int | None:
         """The place of an object in `objects`, which is the same in every equal snapshot."""
@@ -118,7 +186,12 @@ class Snapshot:
         if (id(namespace), name) not in self._globals:
             self._globals[id(namespace), name] = namespace
             read = functools.partial(namespace.get, name, _MISSING)
-            self._probe(name, read, by_identity=isinstance(read(), types.ModuleType))
+            self._probe(
+                name,
+                read,
+                functools.partial(namespace.__setitem__, name),
+                by_identity=isinstance(read(), types.ModuleType),
+            )
             self._drain()
 
     def _drain(self) -> None:
@@ -156,14 +229,22 @@ class Snapshot:
             self._probe(path, value)
         elif kind is threading.Event:
             self._probe(path, value.is_set)
-        closed = issubclass(kind, torch.nn.Module) and not self._open_modules
-        if closed or issubclass(kind, types.ModuleType) or f"{kind.__module__}.".startswith(_PLUMBING):
+        elif kind.__module__ in _NUMPY_RANDOM and not issubclass(kind, dict):
+            return (id(value), self._read(functools.partial(_numpy_state, value)))
+        if not self._opens(kind):
             return id(value)
         contents = self._visit_contents(path, value)
         names = self._visit_attributes(path, value)
         if contents is None and (names is None or not _is_python_class(kind)):
             return (id(value), names)  # Part of it is hidden in C, so only the same object will do.
         return (kind, contents, names)
+
+    def _opens(self, kind: type) -> bool:
+        if issubclass(kind, torch.nn.Module):
+            return self._open_modules
+        return not (
+            issubclass(kind, (types.ModuleType, Opaque)) or f"{kind.__module__}.".startswith(_PLUMBING)
+        )
 
     def _visit_tensor(self, path: Path, tensor: torch.Tensor) -> object:
         names = self._visit_attributes(path, tensor)
@@ -172,7 +253,10 @@ class Snapshot:
         storage = tensor.untyped_storage()
         self.storages[storage.data_ptr()] = storage
         self._tensors.append(tensor)
-        self._tensor_marks.append(_mark(tensor))
+        self._tensor_paths.append(path)
+        self._addresses.append(tensor.data_ptr())
+        self._layouts.append(_layout(tensor))
+        self._same_layouts = None
         return (tensor.data_ptr(), Layout.of(tensor), tensor.requires_grad, names)
 
     def _visit_class(self, path: Path, kind: type) -> object:
@@ -190,7 +274,7 @@ class Snapshot:
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             read = functools.partial(_cell_contents, cell)
             if not library or isinstance(read(), (types.FunctionType, types.MethodType, torch.nn.Module)):
-                self._probe(name, read)
+                self._probe(name, read, functools.partial(setattr, cell, "cell_contents"))
         if not library:
             self._follow(path, ".", [("defaults", (function.__defaults__, function.__kwdefaults__))])
         names = None if library else self._visit_attributes(path, function)
@@ -198,10 +282,13 @@ class Snapshot:
 
     def _visit_contents(self, path: Path, value: Any) -> object:
         kind = type(value)
+        if self._undo:
+            self._undo.note_container(value)
         if base := next((base for base in _MAPPINGS if issubclass(kind, base)), None):
-            self._watch(base.values(value))
-            if keys := base.keys(value):
-                self._watch(keys)
+            keys = base.keys(value)
+            self._watch(value if kind in _PLAIN_CONTAINERS else keys)
+            if keys:
+                self._watch(base.values(value))
                 self._pending.append((path, tuple(keys)))
                 self._follow(path, "[", base.items(value))
             return len(keys)
@@ -218,24 +305,40 @@ class Snapshot:
             self._probe(path, functools.partial(value.get, _MISSING))
         elif kind is types.BuiltinMethodType and isinstance(value.__self__, (torch.Tensor, list, dict)):
             self._pending.append((path, value.__self__))
-        elif (contents := _buffer_contents(value)) is not None:
-            self._buffers.append((value, contents))
-            return contents
+        elif (size := _buffer_bytes(value)) is not None:
+            if size <= _MAX_BUFFER_BYTES:
+                return self._read(functools.partial(_buffer_contents, value))
+            self.has_unguarded_array = True
         return None
 
     def _visit_attributes(self, path: Path, value: object) -> tuple[str, ...] | None:
         kind = type(value)
-        slots = _slots(kind)
+        slots = [slot for slot in _slots(kind) if slot.__name__ not in self.ignored]
         for slot in slots:
-            self._probe((path, ".", slot.__name__), functools.partial(_slot_contents, slot, value))
+            self._probe(
+                (path, ".", slot.__name__),
+                functools.partial(_slot_contents, slot, value),
+                functools.partial(slot.__set__, value),
+            )
         if not is_library(kind.__module__):
             self._pending.append((path, kind))
         if not kind.__dictoffset__:
             return () if slots else None
         attributes: Mapping[str, object] = object.__getattribute__(value, "__dict__")
-        self._watch(attributes.values())
+        if self._undo:
+            self._undo.note_container(attributes)
+        if self.ignored and not issubclass(kind, torch.Tensor):
+            return self._visit_some_attributes(path, attributes)
+        self._watch(attributes.values() if attributes else attributes)
         self._follow(path, ".", attributes.items())
         return tuple(attributes)
+
+    def _visit_some_attributes(self, path: Path, attributes: Mapping[str, object]) -> tuple[str, ...]:
+        names = tuple(name for name in attributes if name not in self.ignored)
+        self._read(functools.partial(operator.sub, attributes.keys(), self.ignored))
+        self._watch(_Some(attributes, names))
+        self._follow(path, ".", [(name, attributes[name]) for name in names])
+        return names
 
     def _follow(self, path: Path, separator: str, items: Iterable[tuple[object, object]]) -> None:
         for key, value in items:
@@ -244,14 +347,48 @@ class Snapshot:
                 break
 
     def _watch(self, container: Collection[object]) -> None:
+        if type(container) in _PLAIN_CONTAINERS and not container:
+            self._empty.append(
+                container
+            )  # Most of a module's dictionaries are, and this test is the fastest.
+            return
         self._containers.append(container)
         self._sizes.append(len(container))
         self._contents.extend(container)
 
-    def _probe(self, path: Path, read: Callable[[], object], *, by_identity: bool = False) -> None:
+    def _read(self, read: Callable[[], object]) -> object:
+        self._readings.append((read, value := read()))
+        return value
+
+    def _probe(
+        self,
+        path: Path,
+        read: Callable[[], object],
+        write: Callable[[object], None] | None = None,
+        *,
+        by_identity: bool = False,
+    ) -> None:
         value = read()
+        if self._undo and write and value is not _MISSING:
+            self._undo.note_variable(read, write)
         self._probes.append((read, value))
         self._pending.append((path, id(value) if by_identity else value))
+
+
+class _Some(Collection[object]):
+    """The values of some of an object's attributes."""
+
+    def __init__(self, attributes: Mapping[str, object], names: tuple[str, ...]) -> None:
+        self._read, self._names = attributes.get, names
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __iter__(self) -> Iterator[object]:
+        return map(self._read, self._names)
+
+    def __contains__(self, value: object) -> bool:
+        return any(value is it for it in self)
 
 
 def _user_namespaces(values: Iterable[object]) -> list[dict[str, Any]]:
@@ -259,8 +396,8 @@ def _user_namespaces(values: Iterable[object]) -> list[dict[str, Any]]:
     return [space for space in spaces if not is_library(space.get("__name__"))]
 
 
-def _mark(tensor: torch.Tensor) -> object:
-    return tensor.data_ptr(), tensor.stride(), _TENSOR_FIELDS(tensor)
+def _layout(tensor: torch.Tensor) -> object:
+    return tensor.stride(), _TENSOR_FIELDS(tensor)
 
 
 def _cell_contents(cell: types.CellType) -> object:
@@ -277,13 +414,23 @@ def _slot_contents(slot: types.MemberDescriptorType, owner: object) -> object:
         return _MISSING
 
 
-def _buffer_contents(value: Any) -> object:
-    """The bytes of a small NumPy array or other buffer."""
+def _buffer_bytes(value: Any) -> int | None:
+    """The size of a NumPy array or other buffer."""
     try:
-        view = memoryview(value)
+        return memoryview(value).nbytes
     except (TypeError, ValueError, BufferError):
         return None
-    return (view.format, view.shape, view.tobytes()) if view.nbytes <= _MAX_BUFFER_BYTES else None
+
+
+def _buffer_contents(value: Any) -> object:
+    view = memoryview(value)
+    return view.format, view.shape, view.tobytes()
+
+
+def _numpy_state(generator: Any) -> bytes:
+    return pickle.dumps(
+        generator.get_state() if hasattr(generator, "get_state") else generator.bit_generator.state
+    )
 
 
 def _slots(kind: type) -> list[types.MemberDescriptorType]:
@@ -295,11 +442,23 @@ def _is_python_class(kind: type) -> bool:
     return kind is types.SimpleNamespace or kind.__new__ is object.__new__
 
 
-def _spell(path: Path) -> str:
-    steps = []
+def _is_repeat(fact: object) -> bool:
+    return isinstance(fact, tuple) and fact[:1] == ("again",)
+
+
+def _changed_attribute(path: Path, mine: Any, theirs: Any) -> Path:
+    """An object's fact ends in its attributes' names. If one came or went, that is what changed."""
+    lists = [fact[-1] for fact in (mine, theirs) if type(fact) is tuple and fact and type(fact[-1]) is tuple]
+    names = set(lists[0]).symmetric_difference(lists[1]) if len(lists) == 2 else set()
+    return (path, ".", min(names)) if names and all(type(name) is str for name in names) else path
+
+
+def _spell(path: Path) -> Change:
+    steps, names = [], []
     while not isinstance(path, str):
         path, separator, key = path
         if isinstance(path, tuple) and path[2] in ("_modules", "_parameters", "_buffers"):
             path, separator = path[0], "."
         steps.append(f".{key}" if separator == "." else f"[{key!r}]")
-    return path + "".join(reversed(steps))
+        names += [key] if separator == "." else []
+    return Change(path + "".join(reversed(steps)), (*names, path))

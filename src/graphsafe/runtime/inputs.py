@@ -1,48 +1,60 @@
-"""The fixed buffers through which a graph takes its arguments."""
+"""The fixed buffers and generators through which a graph takes its arguments."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
 import torch
 
+from graphsafe.runtime.call import Call
 from graphsafe.runtime.memory import allocate_like, copy_values, overlaps, storage_address
 
 
-class InputBuffers:
-    def __init__(self, given: Sequence[torch.Tensor], in_place: Collection[int]) -> None:
-        self._copied = [index for index in range(len(given)) if index not in in_place]
-        originals = [given[index] for index in self._copied]
+class Inputs:
+    def __init__(self, call: Call, in_place: Collection[int], own_generators: Collection[int]) -> None:
+        copied = [index for index in range(len(call.tensors)) if index not in in_place]
+        originals = [call.tensors[index] for index in copied]
         with torch.inference_mode(False), torch.no_grad():
-            self._buffers = allocate_like(originals, overlaps(originals))
+            self._buffers = list(zip(copied, allocate_like(originals, overlaps(originals)), strict=True))
+        self._written: list[tuple[int, torch.Tensor]] = []
+        # A graph is tied to its generators, and callers often make a new one for each request.
+        self._generators = {
+            index: torch.Generator(generator.device)
+            for index, generator in enumerate(call.generators)
+            if index not in own_generators
+        }
+        self.addresses = {storage_address(buffer) for _, buffer in self._buffers}
+        self.nbytes = sum(
+            {storage_address(b): b.untyped_storage().nbytes() for _, b in self._buffers}.values()
+        )
+        self.captured = self._stand_in(call)
 
-    @property
-    def nbytes(self) -> int:
-        return sum({storage_address(b): b.untyped_storage().nbytes() for b in self._buffers}.values())
-
-    def stand_ins(self, given: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        """The tensors that the function is captured on: aliases, so that it cannot reshape ours."""
-        tensors = list(given)
-        for index, buffer in zip(self._copied, self._buffers, strict=True):
-            original = given[index]
+    def _stand_in(self, call: Call) -> Call:
+        """The call that is captured. Its tensors are aliases, so that it cannot reshape ours."""
+        tensors = list(call.tensors)
+        for index, buffer in self._buffers:
+            original = tensors[index]
             tensors[index] = torch.Tensor.as_subclass(buffer.detach(), type(original))
             tensors[index].requires_grad_(original.requires_grad).__dict__ = vars(original)
-        return tensors
+        generators = [self._generators.get(index, it) for index, it in enumerate(call.generators)]
+        return call.with_leaves(tensors, generators, call.objects)
 
-    def load(self, given: Sequence[torch.Tensor]) -> None:
-        for index, buffer in zip(self._copied, self._buffers, strict=True):
-            copy_values(buffer, given[index])
+    def load(self, call: Call) -> None:
+        for index, buffer in self._buffers:
+            copy_values(buffer, call.tensors[index])
+        for index, generator in self._generators.items():
+            generator.set_state(call.generators[index].get_state())
 
-    def written(self, addresses: Collection[int] | None) -> list[tuple[int, torch.Tensor]]:
-        """The buffers that lie in these storages. None means that any may have been written."""
-        pairs = zip(self._copied, self._buffers, strict=True)
-        return [
-            (i, buffer) for i, buffer in pairs if addresses is None or storage_address(buffer) in addresses
+    def note_writes(self, addresses: Collection[int] | None) -> None:
+        """The buffers in these storages were written. None means that any may have been."""
+        self._written = [
+            it for it in self._buffers if addresses is None or storage_address(it[1]) in addresses
         ]
 
-
-def copy_back(written: Sequence[tuple[int, torch.Tensor]], given: Sequence[torch.Tensor]) -> None:
-    if written:
-        with torch.inference_mode():  # The only mode that may write both kinds of tensor.
-            for index, buffer in written:
-                copy_values(given[index], buffer)
+    def copy_back(self, call: Call) -> None:
+        if self._written:
+            with torch.inference_mode():  # The only mode that may write both kinds of tensor.
+                for index, buffer in self._written:
+                    copy_values(call.tensors[index], buffer)
+        for index, generator in self._generators.items():
+            call.generators[index].set_state(generator.get_state())

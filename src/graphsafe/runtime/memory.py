@@ -31,6 +31,10 @@ class Layout(NamedTuple):
             tensor.dtype, tensor.device, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
         )
 
+    @property
+    def span_bytes(self) -> int:
+        return span_elements(self.shape, self.strides) * self.dtype.itemsize
+
     def view(self, storage: torch.UntypedStorage, offset: int) -> torch.Tensor:
         tensor = torch.empty(0, dtype=self.dtype, device=self.device)
         tensor.set_(storage, offset, self.shape, self.strides)
@@ -75,16 +79,28 @@ def overlaps(tensors: Sequence[torch.Tensor]) -> tuple[Group, ...]:
     return tuple(sorted(tuple(sorted(group)) for group in groups if len(group) > 1))
 
 
-def allocate_like(tensors: Sequence[torch.Tensor], groups: Sequence[Group]) -> list[torch.Tensor]:
-    """Unfilled tensors with the same layouts, which overlap each other in the same way."""
+def allocate(layouts: Sequence[Layout], groups: Sequence[Group]) -> list[torch.Tensor]:
+    """Unfilled tensors with these layouts, which overlap each other as the groups say."""
     made: dict[int, torch.Tensor] = {}
-    alone = set(range(len(tensors))).difference(index for group in groups for index, _ in group)
+    alone = set(range(len(layouts))).difference(index for group in groups for index, _ in group)
     for group in (*groups, *(((index, 0),) for index in alone)):
-        size = max(distance + span_bytes(tensors[index]) for index, distance in group)
-        storage = torch.UntypedStorage(size, device=tensors[group[0][0]].device)
+        size = max(distance + layouts[index].span_bytes for index, distance in group)
+        storage = torch.UntypedStorage(size, device=layouts[group[0][0]].device)
         for index, distance in group:
-            made[index] = Layout.of(tensors[index]).view(storage, distance // tensors[index].itemsize)
-    return [made[index] for index in range(len(tensors))]
+            made[index] = layouts[index].view(storage, distance // layouts[index].dtype.itemsize)
+    return [made[index] for index in range(len(layouts))]
+
+
+def allocate_like(tensors: Sequence[torch.Tensor], groups: Sequence[Group]) -> list[torch.Tensor]:
+    return allocate([Layout.of(tensor) for tensor in tensors], groups)
+
+
+def copies_of(tensors: Sequence[torch.Tensor], groups: Sequence[Group]) -> list[torch.Tensor]:
+    """Copies with the same layouts, which overlap each other in the same way."""
+    copies = allocate_like(tensors, groups)
+    for copy, tensor in zip(copies, tensors, strict=True):
+        copy_values(copy, tensor)
+    return copies
 
 
 def copy_values(target: torch.Tensor, source: torch.Tensor) -> None:

@@ -2,78 +2,151 @@
 
 from __future__ import annotations
 
+import dataclasses
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import CodeType
 from typing import Any
 
 import torch
 
-from graphsafe.runtime import interpreter, private
+from graphsafe.runtime import compiled, interpreter, journal, private
 from graphsafe.runtime.call import Call
-from graphsafe.runtime.operators import hazard_of, is_composite, tensors_in, written_tensors
+from graphsafe.runtime.operator_mode import OperatorMode
+from graphsafe.runtime.operators import (
+    groups_of,
+    hazard_of,
+    hazard_of_operands,
+    is_view,
+    tensors_in,
+    written_tensors,
+)
+from graphsafe.runtime.patches import Patches
 from graphsafe.runtime.report import Fallback
-from graphsafe.runtime.source import Location, user_line
-from graphsafe.runtime.tape import Operation, Tape
+from graphsafe.runtime.section import Request
+from graphsafe.runtime.source import Location, is_inside, user_line
+from graphsafe.runtime.stream_order import Access, StreamOrder
+from graphsafe.runtime.tape import Operation, Place, Tape
 
 
 class _Current(threading.local):
     observer: Observer | None = None
 
 
-_current = _Current()
+current = _Current()
 
 
-def joins_another_graph(*, keyed: bool) -> bool:
-    """True if the function about to run will be part of some other graph, ours or a hand-made one."""
-    if _current.observer is None:
-        return private.really_capturing()
-    if keyed:
-        _current.observer.inner_key = user_line()
-    return True
+def watching() -> Observer | None:
+    """The observer for which the code that runs now is part of a graph."""
+    observer = current.observer
+    return None if observer is None or observer.busy or observer.in_section else observer
 
 
-class Observer(private.DispatchMode):
+def unobserved() -> AbstractContextManager[None]:
+    return current.observer.unobserved() if current.observer else nullcontext()
+
+
+def _reporting_read(name: str, convert: Any) -> Any:
+    @private.never_compiled
+    def converted(tensor: torch.Tensor) -> Any:
+        if (observer := watching()) and tensor.numel() == 1:
+            observer.hazard(
+                Fallback("H1", "a tensor's value becomes a Python number on the host", *user_line())
+            )
+        return convert(tensor)
+
+    return converted
+
+
+# `torch.tensor([t0, t1])` reads its elements through these, with the dispatcher's modes switched off.
+_CONVERSIONS = Patches(torch.Tensor, ("__float__", "__int__", "__index__", "__complex__"), _reporting_read)
+
+
+class Observer(OperatorMode):
     def __init__(self) -> None:
         super().__init__()
         self.tape = Tape()
         self.hazards: list[Fallback] = []
+        self.groups: list[Any] = []  # Of its collectives.
         self.opaque: Location | None = None  # The first launch that bypassed the dispatcher.
         self.inner_key: Location | None = None  # A call of a graphed function that has a key of its own.
         self.logging = True
-        self.busy = False
+        self.in_section = False
+        self.streams = StreamOrder(None)
+        self._homes: list[int] = []
 
     def run(self, function: Callable[..., Any], call: Call) -> Any:
         """Observation and capture must do the same work, so both run under these conditions."""
         private.install_capture_answer()
+        compiled.intercept(_wants_compiled, _run_compiled)
+        if torch.cuda.is_initialized():
+            self._homes = [*map(private.raw_current_stream, range(torch.cuda.device_count()))]
         depth, caching_casts = private.mode_depth(), torch.is_autocast_cache_enabled()
         try:
             torch.set_autocast_cache_enabled(False)  # A cached cast of a weight would never be redone.
-            _current.observer, private.capture_answer.yes = self, True
-            with self:
-                return interpreter.watch(self, function, call.args, call.kwargs)
+            current.observer, private.capture_answer.yes = self, True
+            with private.uploads_visible(), _CONVERSIONS.applied(), self:
+                result = interpreter.watch(self, function, call.args, call.kwargs)
         finally:
-            _current.observer, private.capture_answer.yes = None, False
+            current.observer, private.capture_answer.yes = None, False
             torch.set_autocast_cache_enabled(caching_casts)
             private.pop_modes_to(depth)
+        for fallback in self.streams.unjoined():
+            self.hazard(fallback)
+        return result
 
     def entered(self, code: CodeType, namespace: dict[str, Any]) -> None:
-        """A function of the user's is about to run for the first time in this call."""
+        """A Python function is about to run for the first time in this call."""
 
     def hazard(self, fallback: Fallback) -> None:
         """Something that no graph can hold is about to happen."""
-        if fallback not in self.hazards:
+        if fallback.hazard == "H1" and is_inside("torch.distributions"):
+            fallback = dataclasses.replace(fallback, remedy="make the distribution with validate_args=False")
+        if not self.in_section and fallback not in self.hazards:
             self.hazards.append(fallback)
 
-    def builds_tensor(self, location: Location) -> None:
-        """Python data is about to be uploaded. The dispatcher will hear of it only afterwards."""
-
-    def opaque_launch(self, location: Location) -> None:
+    def opaque_launch(self, location: Location, *, triton: bool, exposed: torch.Tensor | None) -> None:
+        """Native code is about to run, or to be given the address of `exposed`."""
+        if self.in_section:
+            return
         self.opaque = self.opaque or location
+        if triton and torch.cuda.is_initialized():
+            self._report(self.streams.run(self._stream_on(torch.cuda.current_device()), (), location))
 
-    def execute(self, operation: Operation, run: Callable[[], Any]) -> Any:
-        return run()
+    def stream_event(self, verb: str, event: object, stream: Any, location: Location) -> None:
+        if not self.in_section:
+            stream = stream or torch.cuda.current_stream()
+            name = self._stream_on(stream.device_index, stream.cuda_stream)
+            if verb == "record":
+                self.streams.record(event, name)
+            else:
+                self._report(self.streams.wait(event, name, location))
+
+    def mute(self, muted: bool) -> None:
+        self.busy, private.capture_answer.yes = muted, not (muted or self.in_section)
+        if not muted:
+            compiled.intercept(_wants_compiled, _run_compiled)
+
+    def execute(self, operation: Operation, args: Sequence[Any], kwargs: dict[str, Any], run: Any) -> Any:
+        """Run an operation and log it."""
+        result = run(*args, **kwargs)
+        self.log(operation, result)
+        return result
+
+    def section(self, request: Request) -> Any:
+        raise NotImplementedError
+
+    def wrote(self, tensors: Sequence[torch.Tensor]) -> None:
+        """These are about to be written by something that is not logged."""
+        self.tape.written.update(it.untyped_storage().data_ptr() for it in tensors if private.is_plain(it))
+
+    def log(self, operation: Operation, result: object) -> None:
+        if not all(map(private.is_plain, tensors_in(result))):
+            reason = f"{operation.operator} returns a sparse, nested or quantized tensor"
+            self.hazard(Fallback("H8", reason, *operation.location))
+        elif self.logging:
+            self.tape.append(operation, result)
 
     @contextmanager
     def unobserved(self) -> Iterator[None]:
@@ -83,36 +156,83 @@ class Observer(private.DispatchMode):
         finally:
             self.busy = before
 
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if self.busy:
-            return func(*args, **kwargs)
-        if isinstance(func, private.Operator) and is_composite(func):
-            # Inference mode delivers these whole, which would hide the host reads inside them.
-            return private.run_recipe(self, func, args, kwargs)
-        self.busy = True
+    def as_section(self, function: Callable[[], Any]) -> Any:
+        """Run Python that will run in every call, and so may do anything."""
+        busy, self.busy, self.in_section, private.capture_answer.yes = self.busy, False, True, False
         try:
-            return self._dispatch(func, args, kwargs)
+            return function()
         finally:
-            self.busy = False
+            self.busy, self.in_section, private.capture_answer.yes = busy, False, True
 
-    def _dispatch(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if getattr(operator, "namespace", None) in ("profiler", "prim"):
-            return operator(*args, **kwargs)
-        location = user_line()
-        if found := hazard_of(operator, args, kwargs):
-            self.hazard(Fallback(*found, *location))
-        if found or not self.logging:
+    def dispatch(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if isinstance(operator, private.Operator):
+            self.groups += [group for group in groups_of(operator, args) if group not in self.groups]
+        found = None if self.in_section else hazard_of(operator, args, kwargs)
+        if found:
+            self.hazard(Fallback(*found, *user_line()))
+        if found or self.in_section or not self.logging:
             if isinstance(operator, private.Operator):
-                written = filter(private.is_plain, written_tensors(operator, args, kwargs))
-                self.tape.written.update(tensor.untyped_storage().data_ptr() for tensor in written)
+                self.wrote(written_tensors(operator, args, kwargs))
             return operator(*args, **kwargs)
-        operation = self.tape.describe(operator, args, kwargs, location)
-        result = self.execute(operation, lambda: operator(*args, **kwargs))
-        if not all(map(private.is_plain, tensors_in(result))):
-            self.hazard(Fallback("H8", f"{operator} returns a sparse, nested or quantized tensor", *location))
-        elif self.logging:
-            self.tape.append(operation, result)
-        return result
+        operation = self.tape.describe(operator, args, kwargs, user_line())
+        self._check_stream(operation)
+        return self.execute(operation, args, kwargs, operator)
+
+    def compiled_region(self, region: compiled.Region, inputs: list[Any]) -> Any:
+        with self.unobserved():
+            written, location = region.written(inputs), user_line()
+            found = (
+                None if self.in_section else region.hazard() or hazard_of_operands(region, tensors_in(inputs))
+            )
+            if found:
+                self.hazard(Fallback(found[0], found[1], *location, *found[2:]))
+            if found or self.in_section or not self.logging:
+                self.wrote(written)
+                return region(inputs)
+            operation = self.tape.describe(region, [inputs], {}, location, written)
+            self._check_stream(operation)
+            return self.execute(operation, [inputs], {}, region)
+
+    def _check_joined(self, location: Location) -> None:
+        """A graph can be cut only where all its work is on the caller's stream."""
+        on_side = torch.cuda.is_initialized() and self._stream_on(torch.cuda.current_device()) is not None
+        if on_side or next(self.streams.unjoined(), None):
+            self.hazard(
+                Fallback("H7", "this runs on the host while a forked stream is not yet joined", *location)
+            )
+
+    def _report(self, fallback: Fallback | None) -> None:
+        if fallback:
+            self.hazard(fallback)
+
+    def _stream_on(self, device: int, stream: int | None = None) -> object:
+        """None for the stream that the function was called on."""
+        stream = private.raw_current_stream(device) if stream is None else stream
+        return None if stream == (self._homes[device] if self._homes else 0) else stream
+
+    def _check_stream(self, operation: Operation) -> None:
+        if not torch.cuda.is_initialized():
+            return
+        places = [place for place in operation.places() if place.layout.device.type == "cuda"]
+        target = places[0].layout.device if places else operation.kwargs.get("device")
+        if target is None or target.type != "cuda" or is_view(operation.operator):
+            return
+        stream = self._stream_on(torch.cuda.current_device() if target.index is None else target.index)
+        if stream is not None or self.streams.forked:
+            accesses = [_access(place) for place in places]
+            self._report(self.streams.run(stream, accesses, operation.location))
+
+
+def _access(place: Place) -> Access:
+    start = place.offset * place.layout.dtype.itemsize
+    return Access(place.buffer, start, start + place.layout.span_bytes, place.written)
+
+
+def _wants_compiled() -> bool:
+    return current.observer is not None and not current.observer.busy
+
+
+def _run_compiled(region: compiled.Region, inputs: list[Any]) -> Any:
+    assert current.observer is not None
+    journal.before_writing(region.written(inputs))
+    return current.observer.compiled_region(region, inputs)

@@ -15,14 +15,26 @@ _INDEXING = {"aten::index", "aten::index_put", "aten::index_put_", "aten::_index
 _RESIZING = {"aten::resize_", "aten::resize_as_"}
 # They read a status or a bound back to the host, and carry no tag that says so.
 _UNTAGGED_READS = {"aten::_linalg_check_errors", "aten::_assert_scalar", "aten::_pack_padded_sequence"}
-BUILT_FROM_DATA = (
-    "H2",
-    "Python data becomes a tensor; build that outside the function, or assign numbers with fill_",
-)
+_UPLOADING = {"aten::_to_copy", "aten::copy_", "aten::where", *_INDEXING}
+_UNPAIRED = {
+    "c10d::send",
+    "c10d::recv_",
+    "c10d::recv_any_source_",
+    "c10d::barrier",
+    "c10d::monitored_barrier_",
+}
+LIFT = torch.ops.aten.lift_fresh.default  # Announces a tensor that was just built from Python data.
 _LAYOUT_QUERIES = {"aten::_fused_sdp_choice", "aten::is_same_size", "aten::is_pinned"}
 _MASKS = (torch.bool, torch.uint8)
 
 is_composite = cache(private.is_composite)
+
+
+class Routine:
+    """Python that stands in a log as one operator. It is given one list, and returns its new tensors."""
+
+    namespace = "graphsafe.routine"
+    tags = ()
 
 
 def tensors_in(value: object) -> list[torch.Tensor]:
@@ -44,11 +56,13 @@ def written_tensors(
 ) -> list[torch.Tensor]:
     if private.schema(operator).name in _NORMS_THAT_WRITE and args[5]:
         return tensors_in([args[3], args[4], *kwargs.values()])  # Running statistics, undeclared.
+    if operator.namespace == "c10d":  # Collectives declare nothing.
+        return tensors_in(args)
     writes = _declared_writes(operator)
     return tensors_in([args[at] if at < len(args) else kwargs.get(name) for at, name in writes])
 
 
-def changes_only_layout(operator: private.Operator, *, made_any: bool) -> bool:
+def changes_only_layout(operator: Any, *, made_any: bool) -> bool:
     """True for views and their in-place forms, which a log of layouts has no need to run."""
     if operator.namespace != "aten" or made_any:
         return False
@@ -58,23 +72,60 @@ def changes_only_layout(operator: private.Operator, *, made_any: bool) -> bool:
     return bool(schema.returns) and not _declared_writes(operator)
 
 
+def is_view(operator: Any) -> bool:
+    return operator.namespace == "aten" and operator.is_view
+
+
+def draws(operator: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in operator.tags
+
+
+def may_upload(operator: Any) -> bool:
+    """True if it copies host tensors among its arguments to the device. Others take their values."""
+    return operator.namespace == "aten" and private.schema(operator).name in _UPLOADING
+
+
+def groups_of(operator: Any, args: Sequence[Any]) -> list[Any]:
+    """The process groups whose other ranks take part in this call."""
+    if operator.namespace == "c10d":
+        return [group for value in args if (group := private.process_group(value)) is not None]
+    if operator.namespace == "_c10d_functional":
+        named = zip(private.schema(operator).arguments, args, strict=False)
+        return [private.process_group_named(value) for it, value in named if it.name == "group_name"]
+    return []
+
+
 def hazard_of(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[str, str] | None:
     """The hazard and reason that keep this call out of a graph, if there is one."""
     if not isinstance(operator, private.Operator):
         return "H8", f"{operator} runs functions that cannot be observed"
     tensors = tensors_in([*args, *kwargs.values()])
+    if found := hazard_of_operands(operator, tensors):
+        return found
+    name = private.schema(operator).name
+    if operator.namespace == "c10d":
+        return ("H29", f"{operator} makes the host wait for another rank") if name in _UNPAIRED else None
+    if _returns_host_value(operator):
+        return "H1", f"{operator} reads a tensor's value on the host"
+    if _has_dynamic_shape(name, operator, args, kwargs):
+        return "H1", f"{operator} works on a number of elements that depends on the data"
+    return None
+
+
+def hazard_of_operands(operator: object, tensors: Sequence[torch.Tensor]) -> tuple[str, str] | None:
     if not all(map(private.is_plain, tensors)):
         return "H8", f"{operator} is given a sparse, nested, quantized or subclassed tensor"
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-        return "H26", "gradients are being recorded; call it under torch.no_grad() or torch.inference_mode()"
-    name = private.schema(operator).name
-    if name == "aten::lift_fresh" and args[0].numel():
-        return BUILT_FROM_DATA
-    if _returns_host_value(operator):
-        return "H1", f"{operator} reads a tensor's value on the host; keep the value on the device"
-    if _has_dynamic_shape(name, operator, args, kwargs):
-        return "H1", f"{operator} works on a number of elements that depends on the data; try torch.where"
+        return "H26", "gradients are being recorded"
     return None
+
+
+def fills_through_mask(operator: private.Operator, args: Sequence[Any]) -> bool:
+    """`x[mask] = number`, which torch runs as `masked_fill_`."""
+    if private.schema(operator).name not in _INDEXING or len(args) < 3 or any(args[3:4]):
+        return False
+    masks = [index.dtype in _MASKS and index.device == args[0].device for index in tensors_in(args[1])]
+    return masks == [True] and args[2].numel() == 1 and args[2].is_cpu
 
 
 @cache
@@ -92,7 +143,8 @@ def _has_dynamic_shape(
     name: str, operator: private.Operator, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> bool:
     if name in _INDEXING:
-        return any(index.dtype in _MASKS for index in tensors_in(args[1]))
+        masked = any(index.dtype in _MASKS for index in tensors_in(args[1]))
+        return masked and not fills_through_mask(operator, args)
     if name == "aten::repeat_interleave":
         return kwargs.get("output_size") is None
     return torch.Tag.dynamic_output_shape in operator.tags

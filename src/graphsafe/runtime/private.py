@@ -1,15 +1,19 @@
 """Every use of torch's private interface, so that a new torch release has one file to break."""
 
+import re
+import sys
 import threading
-from collections.abc import Hashable
-from contextlib import AbstractContextManager
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from types import CodeType
+from typing import Any, TypeVar
 
 import torch
 from torch._ops import OpOverload
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
+Function = TypeVar("Function", bound=Callable[..., Any])
 Operator = OpOverload
 _C: Any = torch._C
 _COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
@@ -22,6 +26,79 @@ class DispatchMode(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # Skipping Dynamo imports it, and Triton with it.
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # Otherwise one call under the mode leaves a compiled function uncompiled for good.
+
+
+def never_compiled(function: Function) -> Function:
+    """Keep Dynamo out of a function, and all that it calls, when it runs inside a compiled one."""
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def names_guarded_by_compiler(code: CodeType) -> list[str]:
+    """For bytecode that Dynamo wrote: the globals of the functions that it inlined, which never run."""
+    utils = sys.modules.get("torch._dynamo.utils")
+    original = getattr(utils, "orig_code_map", {}).get(code)
+    if original is None:
+        return []
+    entries = _C._dynamo.eval_frame._debug_get_cache_entry_list(original)
+    guards = " ".join(str(entry.guard_manager) for entry in entries if entry.code is code)
+    paths = re.findall(r"\bG\['(\w+)'\]([.\w]*)", guards)
+    return sorted({name for root, rest in paths for name in (root, *rest.split(".")) if name})
+
+
+def inductor_graph_class() -> Any:
+    """The class whose `__call__` runs Inductor's kernels, once Inductor is loaded."""
+    return getattr(sys.modules.get("torch._inductor.output_code"), "CompiledFxGraph", None)
+
+
+@contextmanager
+def uploads_visible() -> Iterator[None]:
+    """Have `torch.tensor(data, device=...)` build on the host and then copy, as operators of their own."""
+    before = _C._only_lift_cpu_tensors()
+    try:
+        _C._set_only_lift_cpu_tensors(True)
+        yield
+    finally:
+        _C._set_only_lift_cpu_tensors(before)
+
+
+def without_torch_function() -> AbstractContextManager[None]:
+    return _C.DisableTorchFunctionSubclass()
+
+
+def unseen_by_modes() -> AbstractContextManager[None]:
+    return _C._DisableTorchDispatch()
+
+
+def unowned(storage: torch.UntypedStorage) -> torch.UntypedStorage:
+    """The same memory, in a storage that does not keep it allocated."""
+    return _C._construct_storage_from_data_pointer(storage.data_ptr(), storage.device, storage.nbytes())
+
+
+def layout_check(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """A fast test that tensors still have these types and layouts. It also fails if the grad mode differs."""
+    return _C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def process_group(value: object) -> Any:
+    """The group that an argument of a collective stands for, if it stands for one."""
+    if isinstance(value, torch.ScriptObject) and value._type().name() == "ProcessGroup":  # type: ignore[attr-defined]
+        return torch.distributed.ProcessGroup.unbox(value)
+    return None
+
+
+def process_group_named(name: Any) -> Any:
+    return _C._distributed_c10d._resolve_process_group(name) if isinstance(name, str) else name
+
+
+def group_exists(group: Any) -> bool:
+    return group in torch.distributed.distributed_c10d._world.pg_map
 
 
 def schema(operator: Operator) -> Any:
@@ -79,7 +156,7 @@ def without_autocast() -> AbstractContextManager[None]:
     return _C._DisableAutocast()
 
 
-def ambient_modes() -> Hashable:
+def ambient_modes() -> tuple[Any, ...]:
     """The switches that change which kernels an operator runs, or what it returns."""
     return (
         _C.is_grad_enabled(),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -10,7 +11,8 @@ import torch
 from graphsafe.runtime import private
 from graphsafe.runtime.call import Call
 from graphsafe.runtime.guards import Snapshot
-from graphsafe.runtime.memory import Layout, allocate_like, copy_values, overlaps, span_bytes, storage_address
+from graphsafe.runtime.loans import Loans
+from graphsafe.runtime.memory import Layout, copies_of, overlaps, span_bytes, storage_address
 from graphsafe.runtime.structure import Builder, Flattener, TooDeepError, is_plain_object
 
 Tensors = Sequence[torch.Tensor]
@@ -22,8 +24,15 @@ def _flattener(call: Call, state: Snapshot) -> Flattener:
     return Flattener(lambda value: id(value) in given or state.number_of(value) is not None, is_plain_object)
 
 
+def returned_tensors(result: object, call: Call, state: Snapshot) -> list[torch.Tensor]:
+    flattener = _flattener(call, state)
+    with suppress(TooDeepError):
+        flattener.shape_of(result)
+    return [tensor for tensor in flattener.tensors if private.is_plain(tensor)]
+
+
 def _given(call: Call) -> list[object]:
-    return [*call.tensors, *call.containers, *call.objects]
+    return [*call.tensors, *call.containers, *call.objects, *call.generators]
 
 
 def unrepeatable_part(result: object, call: Call, state: Snapshot) -> str | None:
@@ -36,7 +45,7 @@ def unrepeatable_part(result: object, call: Call, state: Snapshot) -> str | None
         type(it) is torch.Tensor and private.is_plain(it) and not vars(it) for it in flattener.tensors
     ):
         return "a sparse, nested or subclassed tensor, or one with attributes"
-    strangers = (it for it in flattener.objects if _object_source(it, call, state) is None)
+    strangers = (it for it in flattener.objects if object_source(it, call, state) is None)
     return next((f"a new {type(stranger).__name__}" for stranger in strangers), None)
 
 
@@ -46,28 +55,33 @@ class Results:
     def __init__(self, result: object, captured: Call, state: Snapshot) -> None:
         flattener = _flattener(captured, state)
         self._shape = flattener.shape_of(result)
-        self._objects = [
-            source for it in flattener.objects if (source := _object_source(it, captured, state))
-        ]
+        self._objects = [source for it in flattener.objects if (source := object_source(it, captured, state))]
         self._aliases: dict[int, Callable[[Tensors], torch.Tensor]] = {}
         self.owned: list[torch.Tensor] = []
         for index, tensor in enumerate(flattener.tensors):
-            if alias := _alias_source(tensor, captured.tensors, state.storages):
+            if alias := alias_source(tensor, captured.tensors, state.storages):
                 self._aliases[index] = alias
             else:
                 self.owned.append(tensor.detach())
         self._groups = overlaps(self.owned)
         self._clone_keeps_layout = not self._groups and all(map(_is_dense, self.owned))
+        self._is_one_tensor = self._shape[0] == "tensor" and bool(self.owned) and self._clone_keeps_layout
 
-    def hand_out(self, call: Call, state: Snapshot, *, borrow: bool) -> Any:
-        if borrow:
-            tensors = [tensor.detach() for tensor in self.owned]
-        elif self._clone_keeps_layout:
-            tensors = [tensor.clone() for tensor in self.owned]
-        else:
-            tensors = allocate_like(self.owned, self._groups)
-            for copy, tensor in zip(tensors, self.owned, strict=True):
-                copy_values(copy, tensor)
+    def hand_out(self, call: Call, state: Snapshot, loans: Loans | None) -> Any:
+        """With `loans`, the graph's own tensors are lent, not copied."""
+        if loans is not None:
+            return self._assemble(loans.lend(self.owned), call, state)
+        if self._is_one_tensor:
+            return self.owned[0].clone()
+        if self._clone_keeps_layout:
+            return self._assemble([tensor.clone() for tensor in self.owned], call, state)
+        return self._assemble(copies_of(self.owned, self._groups), call, state)
+
+    def as_they_are(self, call: Call, state: Snapshot) -> Any:
+        """After a capture that failed, when no graph owns them."""
+        return self._assemble(list(self.owned), call, state)
+
+    def _assemble(self, tensors: list[torch.Tensor], call: Call, state: Snapshot) -> Any:
         for index, alias in self._aliases.items():
             tensors.insert(index, alias(call.tensors))
         return Builder(tensors, [source(call, state) for source in self._objects]).build(self._shape)
@@ -78,7 +92,7 @@ def _is_dense(tensor: torch.Tensor) -> bool:
     return plain and span_bytes(tensor) == tensor.nbytes
 
 
-def _object_source(
+def object_source(
     value: object, captured: Call, state: Snapshot
 ) -> Callable[[Call, Snapshot], object] | None:
     position = next((at for at, given in enumerate(_given(captured)) if given is value), None)
@@ -89,7 +103,7 @@ def _object_source(
     return (lambda *_: value) if isinstance(value, type) else None
 
 
-def _alias_source(
+def alias_source(
     tensor: torch.Tensor, arguments: Tensors, lasting: Collection[int]
 ) -> Callable[[Tensors], torch.Tensor] | None:
     for index, argument in enumerate(arguments):

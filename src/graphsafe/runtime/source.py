@@ -1,8 +1,10 @@
 """Tells the user's code from the libraries under it, and finds the user's line."""
 
+import dis
 import inspect
 import sys
-from types import FrameType
+from collections.abc import Collection, Iterable
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 _LIBRARIES = frozenset(sys.stdlib_module_names) | {"torch", "numpy", "triton"}
@@ -34,3 +36,32 @@ def definition(function: Any) -> Location:
     if code is None or is_library(getattr(function, "__module__", None)):
         return user_line()
     return Location(code.co_filename, code.co_firstlineno)
+
+
+def names_in(codes: Iterable[CodeType]) -> frozenset[str]:
+    """Every attribute that the code can name, `getattr` with a literal included."""
+    return frozenset(
+        name for code in codes for name in (*code.co_names, *code.co_consts) if type(name) is str
+    )
+
+
+def line_that_changes(name: str, codes: Collection[CodeType]) -> Location | None:
+    """The first line that assigns to this name, or failing that the first that mentions it."""
+    mentions = [
+        (not step.opname.startswith(("STORE", "DELETE")), Location(code.co_filename, step.positions.lineno))
+        for code in codes
+        if name in code.co_names or name in code.co_freevars
+        for step in dis.get_instructions(code)
+        if step.argval == name and step.positions and step.positions.lineno
+    ]
+    return min(mentions, key=lambda mention: mention[0])[1] if mentions else None
+
+
+def is_inside(package: str) -> bool:
+    """True if the user's line has called into this package."""
+    frame = inspect.currentframe()
+    while frame is not None and is_library(module := frame.f_globals.get("__name__")):
+        if str(module).startswith(package):
+            return True
+        frame = frame.f_back
+    return False

@@ -7,7 +7,7 @@ import dataclasses
 import enum
 import types
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -69,6 +69,7 @@ class Flattener:
         self.tensors: list[torch.Tensor] = []
         self.containers: list[object] = []
         self.objects: list[object] = []
+        self.generators: list[torch.Generator] | None = None  # If set, they are leaves of their own.
         self._numbers: dict[int, int] = {}
         self._keeps, self._opens = keeps, opens
 
@@ -84,6 +85,8 @@ class Flattener:
             raise TooDeepError
         if kind is tuple or _is_record(kind):
             return ("sequence", kind, self._shapes(value, depth))
+        if kind is torch.Generator and self.generators is not None:
+            return ("generator", self._number(value, self.generators), value.device)
         if kind is slice:
             return ("slice", self._shapes((value.start, value.stop, value.step), depth))
         if not (kind in _CONTAINERS or _is_dataclass(kind) or (self._opens and self._opens(value))):
@@ -119,8 +122,10 @@ class Flattener:
 class Builder:
     """The inverse of `Flattener`, with new leaves."""
 
-    def __init__(self, tensors: Sequence[torch.Tensor], objects: Sequence[object]) -> None:
-        self._tensors, self._objects = tensors, objects
+    def __init__(
+        self, tensors: Sequence[torch.Tensor], objects: Sequence[object], generators: Sequence[object] = ()
+    ) -> None:
+        self._tensors, self._objects, self._generators = tensors, objects, generators
         self._containers: dict[int, object] = {}
 
     def build(self, shape: Shape) -> Any:
@@ -133,6 +138,8 @@ class Builder:
                 return leaf.value
             case ("object", number):
                 return self._objects[number]
+            case ("generator", number, _):
+                return self._generators[number]
             case ("container", number, contents):
                 return self._containers.setdefault(number, self.build(contents))
             case ("again", number):
@@ -153,6 +160,41 @@ class Builder:
 
     def _each(self, shapes: Sequence[Shape]) -> list[Any]:
         return [self.build(shape) for shape in shapes]
+
+
+def leaves(shape: Shape, path: str) -> Iterator[tuple[str, Shape]]:
+    """Each leaf of a shape, with the way to it as Python would spell it."""
+    parts: Iterable[tuple[str, Shape]]
+    match shape:
+        case ("container", _, contents):
+            parts = [("", contents)]
+        case ("sequence", kind, items) if hasattr(kind, "_fields"):
+            parts = zip((f".{name}" for name in kind._fields), items, strict=True)
+        case ("sequence", _, items) | ("slice", items):
+            parts = ((f"[{index}]", item) for index, item in enumerate(items))
+        case ("mapping", _, keys, items):
+            parts = zip((f"[{key[-1]!r}]" for key in keys), items, strict=True)
+        case ("pytree", _, items, ("sequence", _, keys)) if len(keys) == len(items):
+            parts = zip((f"[{key[-1]!r}]" for key in keys), items, strict=True)
+        case ("pytree", _, items, _):
+            parts = ((f"[{index}]", item) for index, item in enumerate(items))
+        case ("attributes", _, names, items):
+            parts = zip((f".{name}" for name in names), items, strict=True)
+        case _:
+            yield path, shape
+            return
+    for step, part in parts:
+        yield from leaves(part, path + step)
+
+
+def take_apart(value: object) -> tuple[Shape, Flattener]:
+    """A result's shape and leaves, for those who know nothing of the call that made it."""
+    flattener = Flattener(opens=is_plain_object)
+    try:
+        return flattener.shape_of(value), flattener
+    except TooDeepError:
+        flattener = Flattener(keeps=lambda _: True)
+        return flattener.shape_of(value), flattener
 
 
 def is_plain_object(value: object) -> bool:

@@ -11,7 +11,7 @@ import torch
 
 from graphsafe.runtime import private
 from graphsafe.runtime.call import Call
-from graphsafe.runtime.capture import Graph
+from graphsafe.runtime.graph import Graph
 from graphsafe.runtime.guards import Snapshot
 from graphsafe.runtime.memory import overlaps, storage_address
 from graphsafe.runtime.report import Fallback
@@ -32,11 +32,13 @@ class Variant:
         self.key, self.trace, self.state = key, trace, state
         self.graph: Graph | None = None
         self.blocker: Fallback | None = trace.blockers[0] if trace.blockers else None
-        self.failed_captures = 0
+        self.failed_captures = self.replays = self.last_used = 0
         self._warm_threads = {threading.get_ident()}
         self._frozen = frozen
-        self._guard = Snapshot(argument_roots(call), open_modules=False) if frozen else state
-        self._objects = call.objects
+        self._guard = (
+            Snapshot(argument_roots(call), open_modules=False, ignored=state.ignored) if frozen else state
+        )
+        self.objects = call.objects
         self.storages = {**trace.touched, **state.storages}
         self.storages.pop(0, None)
         # The guards notice when a storage that they can reach is moved. These they cannot reach.
@@ -44,11 +46,12 @@ class Variant:
             (s, at) for at, s in trace.touched.items() if at not in state.storages and not frozen
         ]
         addresses = [storage_address(tensor) for tensor in call.tensors]
-        self._written = {i for i, at in enumerate(addresses) if trace.opaque or at in trace.written}
+        self.written_arguments = {i for i, at in enumerate(addresses) if trace.opaque or at in trace.written}
         # Holding these is what keeps their addresses from being recycled.
         self.in_place = {index: call.tensors[index].detach() for index in self._uncopyable(call)}
         self.storages.update((storage_address(t), t.untyped_storage()) for t in self.in_place.values())
         self._copied = [index for index in range(len(addresses)) if index not in self.in_place]
+        self.own_generators = {at: it for at, it in enumerate(call.generators) if self._is_shared(it)}
 
     def _uncopyable(self, call: Call) -> set[int]:
         """Static arguments, those whose copy would miss or hide a write to state, and their aliases."""
@@ -62,10 +65,17 @@ class Variant:
         return found
 
     def _conflicts(self, index: int, tensor: torch.Tensor) -> bool:
-        if self.state.number_of(tensor) is not None:  # The function may ask `x is self.weight`.
-            return True
-        address = storage_address(tensor)
-        return address in self.storages and (index in self._written or address in self.trace.written)
+        address = tensor.untyped_storage().data_ptr()
+        if address not in self.storages:
+            return False
+        is_state = self.state.number_of(tensor) is not None  # The function may ask `x is self.weight`.
+        return is_state or index in self.written_arguments or address in self.trace.written
+
+    def _is_shared(self, generator: torch.Generator) -> bool:
+        """True if the function may also reach this argument by another way."""
+        others = (*self.trace.generators, torch.default_generator, *torch.cuda.default_generators)
+        identity = private.generator_identity
+        return self.state.number_of(generator) is not None or identity(generator) in map(identity, others)
 
     def needs_warm_up(self) -> bool:
         """CUDA libraries make a handle for each thread, and cannot do that in a capture."""
@@ -76,25 +86,36 @@ class Variant:
 
     def storage_changed(self, call: Call) -> bool:
         tensors = call.tensors
-        return (
-            any(tensors[index].data_ptr() != held.data_ptr() for index, held in self.in_place.items())
-            or any(self._conflicts(index, tensors[index]) for index in self._copied)
-            or any(storage.data_ptr() != address for storage, address in self._unguarded)
-        )
+        for index, held in self.in_place.items():
+            if tensors[index].data_ptr() != held.data_ptr():
+                return True
+        for index in self._copied if self.storages else ():
+            if self._conflicts(index, tensors[index]):
+                return True
+        for storage, address in self._unguarded:
+            if storage.data_ptr() != address:
+                return True
+        for index, generator in enumerate(call.generators):
+            if self.own_generators.get(index) is not (generator if self._is_shared(generator) else None):
+                return True
+        return False
 
     def untouched(self, call: Call) -> bool:
         """The quick test: the same objects as last time, and none of them changed."""
-        return all(map(is_, call.objects, self._objects)) and self._guard.untouched()
+        return all(map(is_, call.objects, self.objects)) and self._guard.untouched()
+
+    def surely_differs(self, call: Call) -> bool:
+        return all(map(is_, call.objects, self.objects)) and self._guard.surely_changed()
 
     def difference(self, function: Callable[..., Any], call: Call) -> str | None:
         """The full test: the name of a value that differs. If none does, the quick test passes next time."""
         fresh = self._guard.retake(argument_roots(call) if self._frozen else all_roots(function, call))
-        name = self._guard.difference(fresh)
-        if name is None:
-            self._guard, self._objects = fresh, call.objects
-            if not self._frozen:
-                self.state = fresh
-        return name
+        if changes := self._guard.changes(fresh):
+            return changes[0].path
+        self._guard, self.objects = fresh, call.objects
+        if not self._frozen:
+            self.state = fresh
+        return None
 
     def state_for_capture(self, function: Callable[..., Any], call: Call) -> Snapshot:
         if self._frozen:  # Nothing has kept it up to date.

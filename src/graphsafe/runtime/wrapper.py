@@ -1,250 +1,121 @@
-"""`graphed`: decides, for each call, whether to observe, capture, replay or fall back."""
+"""`graphed`, and the object that it returns."""
 
 from __future__ import annotations
 
 import functools
-import os
 import threading
 import types
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any, overload
 
-from graphsafe.errors import HazardError, InputError, brief, require_choice, require_flag, require_integer
-from graphsafe.runtime import private, report
-from graphsafe.runtime.cache import GraphCache
-from graphsafe.runtime.call import Call, UnkeyableError, static_places
-from graphsafe.runtime.capture import Capture
-from graphsafe.runtime.guards import Snapshot, Transparent
-from graphsafe.runtime.observer import joins_another_graph
+from graphsafe.errors import InputError, brief
+from graphsafe.runtime import journal, observer, preparation, private, report
+from graphsafe.runtime.guards import Transparent
+from graphsafe.runtime.options import Options, override
+from graphsafe.runtime.pipeline import Pipeline
+from graphsafe.runtime.ranks import Stand
 from graphsafe.runtime.report import Fallback, GraphStats
-from graphsafe.runtime.source import definition
-from graphsafe.runtime.trace import observe
-from graphsafe.runtime.variant import Variant, all_roots
+from graphsafe.runtime.source import user_line
+from graphsafe.runtime.timing import measured_gain
 
-_PATIENCE = 8  # Observations in a row that led to no graph, before they are spaced out.
-_CAPTURE_TRIES = 2  # A failure may be another thread's doing, or memory that is free again.
-_MAX_RECORDS = 256
-
-
-class _Misses:
-    """A run of calls with one key that found no graph."""
-
-    def __init__(self) -> None:
-        self.count = 0
-        self.side_effect: Fallback | None = None
+_checked: list[Graphed] | None = None
 
 
 class Graphed(Transparent):
     """A function or module whose calls are replayed. Made by `graphed`."""
 
-    def __init__(
-        self,
-        function: Callable[..., Any],
-        *,
-        key: Callable[..., Hashable] | None = None,
-        static: str | Iterable[int | str] = (),
-        borrow: bool = False,
-        frozen: bool = False,
-        max_graphs: int = 64,
-        max_bytes: int | None = None,
-        strict: bool = False,
-    ) -> None:
+    def __init__(self, function: Callable[..., Any], **options: Any) -> None:
         if not callable(function):
             raise InputError(f"graphed needs a function or a module, not {brief(function)}")
-        if key is not None and not callable(key):
-            raise InputError(f"key must be a function of the call's arguments, not {brief(key)}")
         functools.update_wrapper(self, function, updated=())
-        self._user_key, self._static = key, static_places(function, static)
-        self._borrow, self._frozen = require_flag("borrow", borrow), require_flag("frozen", frozen)
-        self._strict = require_flag("strict", strict)
-        self._cache = GraphCache(
-            require_integer("max_graphs", max_graphs, 1),
-            None if max_bytes is None else require_integer("max_bytes", max_bytes, 1),
-        )
-        self._options: dict[str, Any] = {
-            "key": key,
-            "static": self._static,
-            "borrow": borrow,
-            "frozen": frozen,
-        }
-        self._options |= {"max_graphs": max_graphs, "max_bytes": max_bytes, "strict": strict}
+        self._given, self._options = options, Options.of(options)
+        self._pipeline = Pipeline(function, self._options)
+        self._router = self._pipeline.router
         self._lock = threading.RLock()
-        self._counts: Counter[str] = Counter()
-        self._misses: dict[Hashable, _Misses] = {}
-        self._fallbacks: dict[Fallback, None] = {}
+        self._running = False  # An eager section may call the function that it is part of.
+        if _checked is not None:
+            _checked.append(self)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy wraps a copy of the module, and starts with no graphs."""
-        return functools.partial(Graphed, **self._options), (self.__wrapped__,)
+        return functools.partial(Graphed, **self._given), (self.__wrapped__,)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if joins_another_graph(keyed=self._user_key is not None):
-            return self.__wrapped__(*args, **kwargs)
+        if observer.current.observer or journal.current.journal or private.really_capturing():
+            return self._join(args, kwargs)
+        mode, pipeline = override(), self._pipeline
         with self._lock:
-            if _override() != "off":
+            routed = mode != "off" and not self._running
+            if routed and (plan := pipeline.plan(args, kwargs)):
                 try:
-                    call = Call(args, kwargs, self._static)
-                except UnkeyableError as error:
-                    self._fall_back(self._hazard("H10", str(error)))
-                else:
-                    if action := self._choose(call):
-                        return action()
-            self._counts["eager_calls"] += 1
-        return self.__wrapped__(*args, **kwargs)
+                    self._running = True
+                    if self._options.verify or mode == "verify" or _checked is not None:
+                        return pipeline.execute_and_verify(plan, raising=_checked is None)
+                    return pipeline.execute(plan)
+                finally:
+                    self._running = False
+            self._router.eager_calls += 1
+            voting = self._router.voting(Stand.BLOCKED) if routed else nullcontext()
+        with voting:
+            return self.__wrapped__(*args, **kwargs)
+
+    def prepare(self, examples: Any) -> None:
+        """Capture ahead of time, for each example and every bucket, and put back all that this writes.
+
+        An example is a tuple of arguments, a dict of keyword arguments, a pair of the two, or one argument.
+        """
+        if override() != "off":
+            with self._lock:
+                preparation.prepare(self._pipeline, examples)
 
     def stats(self) -> GraphStats:
         with self._lock:
-            counts, cache = self._counts, self._cache
-            return GraphStats(
-                calls=counts["replays"] + counts["eager_calls"],
-                captures=counts["captures"],
-                replays=counts["replays"],
-                eager_calls=counts["eager_calls"],
-                evictions=cache.evictions,
-                graphs=cache.graphs,
-                bytes=cache.nbytes,
-                fallbacks=tuple(self._fallbacks),
-            )
+            return self._router.stats()
 
-    def explain(self) -> str:
-        return report.explain(getattr(self, "__qualname__", type(self.__wrapped__).__name__), self.stats())
+    def explain(self, *, rerun: bool | None = None) -> str:
+        """Counts, the measured gain, and every fallback with its line and remedy.
+
+        To measure the gain, the latest call is run eagerly a few times, once for each graph. By default that
+        is done only if it writes nothing; `rerun=True` saves and restores what it writes, and False never runs.
+        """
+        with self._lock:
+            gain = measured_gain(
+                self._router, self._options.verify_bytes, rerun=False if self._running else rerun
+            )
+            name = getattr(self, "__qualname__", type(self.__wrapped__).__name__)
+            return report.explain(name, self._router.stats(), gain)
 
     def clear(self) -> None:
         """Drop every graph and decision. Counts and recorded fallbacks stay."""
         with self._lock:
-            self._cache.clear()
-            self._misses.clear()
+            self._pipeline.clear()
 
-    def _choose(self, call: Call) -> Callable[[], Any] | None:
-        """How to run this call, or None to run it eagerly and unobserved."""
-        key = (
-            call.key,
-            private.ambient_modes(),
-            getattr(self.__wrapped__, "training", None),
-            self._own_key(call),
-        )
-        variant, changed = self._find(key, call)
-        if variant is None:
-            return self._choose_for_miss(key, call, changed)
-        self._cache.use(variant)
-        if self._misses:
-            self._misses.pop(key, None)
-        if variant.blocker:
-            self._fall_back(variant.blocker)
-            return None
-        if variant.graph:
-            return functools.partial(self._replay, variant, call)
-        return None if variant.needs_warm_up() else functools.partial(self._capture, variant, call)
+    def decline(self, fallback: Fallback) -> None:
+        """For adapters: count a call that they run eagerly themselves, and record why."""
+        with self._lock:
+            self._router.fall_back(fallback)
+            self._router.eager_calls += 1
 
-    def _own_key(self, call: Call) -> Hashable:
-        if self._user_key is None:
-            return None
-        value = self._user_key(*call.args, **call.kwargs)
-        try:
-            hash(value)
-        except TypeError:
-            raise InputError(f"key must return a hashable value, not {brief(value)}") from None
-        return value
-
-    def _find(self, key: Hashable, call: Call) -> tuple[Variant | None, str]:
-        candidates = []
-        for variant in self._cache.variants(key):
-            if not variant.storage_changed(call):
-                if variant.untouched(call):
-                    return variant, ""
-                candidates.append(variant)
-        changed = None
-        for variant in candidates:
-            name = variant.difference(self.__wrapped__, call)
-            if name is None:
-                return variant, ""
-            changed = changed or f"`{name}`"
-        return None, changed or "the storage of an argument that is used in place"
-
-    def _choose_for_miss(self, key: Hashable, call: Call, changed: str) -> Callable[[], Any] | None:
-        if key not in self._misses and len(self._misses) >= _MAX_RECORDS:
-            del self._misses[next(iter(self._misses))]
-        misses = self._misses.setdefault(key, _Misses())
-        misses.count += 1
-        if misses.count <= _PATIENCE or misses.count.bit_count() == 1:
-            return functools.partial(self._observe, key, call, misses)
-        self._fall_back(misses.side_effect or self._hazard("H9", f"{changed} is different in every call"))
-        return None
-
-    def _observe(self, key: Hashable, call: Call, misses: _Misses) -> Any:
-        self._counts["eager_calls"] += 1
-        state = Snapshot(all_roots(self.__wrapped__, call))
-        try:
-            result, trace = observe(self.__wrapped__, call, state, keyed=self._user_key is not None)
-        except BaseException:
-            misses.count -= 1
-            raise
-        found = list(trace.blockers)
-        if trace.side_effects:
-            if misses.side_effect:  # Once is set-up, twice is a habit.
-                found += trace.side_effects
-            misses.side_effect = trace.side_effects[0]
-        else:
-            misses.side_effect = None
-            self._cache.add(Variant(key, call, trace, state, frozen=self._frozen))
-        if found:
-            self._fall_back(*found)
-        return result
-
-    def _capture(self, variant: Variant, call: Call) -> Any:
-        function, trace = self.__wrapped__, variant.trace
-        capture = Capture(function, call, trace, variant.state_for_capture(function, call))
-        try:
-            outcome = capture.run(self._cache.backend(trace.device), variant.in_place, borrow=self._borrow)
-        except BaseException as error:
-            self._counts["eager_calls"] += 1
-            if isinstance(error, HazardError):
-                variant.blocker = Fallback(error.hazard, error.reason, error.file, error.line)
-                self._record(variant.blocker)
-            raise
-        result, variant.graph, failure = outcome
-        del outcome
-        if failure:
-            self._counts["eager_calls"] += 1
-            variant.failed_captures += 1
-            if failure.hazard not in ("H6", "H28") or variant.failed_captures == _CAPTURE_TRIES:
-                variant.blocker = failure
-            self._fall_back(failure)
-            return result
-        self._counts.update(("captures", "replays"))
-        if not self._cache.make_room(variant):
-            limit = self._cache.limit(trace.device)
-            variant.blocker = self._hazard("H28", f"one graph needs more than max_bytes={limit:,}")
-            self._fall_back(variant.blocker)
-        return result
-
-    def _replay(self, variant: Variant, call: Call) -> Any:
-        assert variant.graph is not None
-        self._counts["replays"] += 1
-        return variant.graph.replay(call, variant.state, borrow=self._borrow)
-
-    def _hazard(self, hazard: str, reason: str) -> Fallback:
-        return Fallback(hazard, reason, *definition(self.__wrapped__))
-
-    def _record(self, fallback: Fallback) -> None:
-        if len(self._fallbacks) < _MAX_RECORDS:
-            self._fallbacks[fallback] = None
-
-    def _fall_back(self, *fallbacks: Fallback) -> None:
-        lines: dict[object, Fallback] = {}
-        for fallback in fallbacks:  # One line can trip several detectors; the first says it best.
-            self._record(lines.setdefault((fallback.hazard, fallback.file, fallback.line), fallback))
-        if self._strict or _override() == "strict":
-            raise fallbacks[0].error()
+    def _join(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Become part of another graph, ours or a hand-made one."""
+        if self._options.key is not None and (outer := observer.watching()):
+            outer.inner_key = user_line()
+        return self.__wrapped__(*args, **kwargs)
 
 
-def _override() -> str | None:
-    value = os.environ.get("GRAPHSAFE")
-    return require_choice("the variable GRAPHSAFE", value, ("off", "strict")) if value else None
+@contextmanager
+def checking() -> Iterator[list[Graphed]]:
+    """Verify every replay, recording mismatches instead of raising. Yields the functions wrapped meanwhile."""
+    global _checked
+    before, _checked = _checked, []
+    try:
+        yield _checked
+    finally:
+        _checked = before
 
 
 @overload
@@ -258,9 +129,16 @@ def graphed(*function: Any, **options: Any) -> Any:
 
     key: a function of the call's arguments; calls for which it differs get different graphs.
     static: names or positions of arguments whose tensors are used in place instead of being copied.
-    borrow: return the graph's own output tensors, which are valid until the next call.
+    data: names or positions of numbers that go to the device, so that all their values share a graph.
+    buckets: a `Bucket` for each dimension that varies; calls are padded to its sizes.
+    borrow: return the graph's own output tensors, which expire at the next replay.
     frozen: skip the guards on modules, closures and globals until `clear()`.
     max_graphs, max_bytes: bounds on the cache. The default for bytes is a quarter of the GPU, or 4 GiB.
+    late_captures: if False, only `prepare` captures, and other calls without a graph run eagerly.
     strict: raise `HazardError` where a call would fall back to running eagerly.
+    verify, verify_bytes: compare each replay with an eager run, using up to this much memory for copies.
     """
-    return Graphed(*function, **options) if function else functools.partial(Graphed, **options)
+    if function:
+        return Graphed(*function, **options)
+    Options.of(options)
+    return functools.partial(Graphed, **options)

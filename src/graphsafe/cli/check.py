@@ -1,0 +1,71 @@
+"""`graphsafe check`: run a script with every replay verified, and report on each graphed function."""
+
+import runpy
+import sys
+import traceback
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Context
+
+from graphsafe.cli.terminal import note, show
+from graphsafe.errors import InputError, first_line
+
+SETTINGS = {"allow_extra_args": True, "ignore_unknown_options": True, "allow_interspersed_args": False}
+_FOUND_SOMETHING = 1
+
+
+def check(
+    context: Context, script: Annotated[Path, Argument(help="A Python file. What follows goes to it.")]
+) -> int:
+    """Run a script, comparing each replay with an eager run. Exits with 1 on a hazard, or if the script fails."""
+    _require_python(script)
+    from graphsafe.runtime import checking
+
+    with checking() as functions:
+        finished = _run(script, context.args)
+    called = [function for function in functions if function.stats().calls]
+    for function in called:
+        show(f"\n{function.explain(rerun=False)}\n")
+    stats = [function.stats() for function in called]
+    hazards, verified = sum(len(it.fallbacks) for it in stats), sum(it.verified for it in stats)
+    unverified = sum(it.unverified for it in stats)
+    summary = f"{_count(len(called), 'graphed function')}, {_count(verified, 'replay')} verified, {_count(hazards, 'hazard')}"
+    show(f"\n{summary}{f'; {unverified} not verified' if unverified else ''}\n")
+    if not (verified or hazards):
+        note("graphsafe: nothing was verified; a function replays from its second call with the same shapes")
+    return _FOUND_SOMETHING if hazards or not finished else 0
+
+
+def _require_python(script: Path) -> None:
+    try:
+        compile(script.read_bytes(), str(script), "exec")
+    except OSError as error:
+        raise InputError(f"cannot read {script}: {error.strerror}") from None
+    except (SyntaxError, ValueError) as error:
+        raise InputError(f"{script} is not a Python script: {first_line(error)}") from None
+
+
+def _run(script: Path, arguments: list[str]) -> bool:
+    """As `python script.py` would. False if it fails."""
+    argv, path = sys.argv, list(sys.path)
+    sys.argv, sys.path[:1] = [str(script), *arguments], [str(script.resolve().parent), *sys.path[:1]]
+    try:
+        runpy.run_path(str(script), run_name="__main__")
+    except SystemExit as leaving:
+        if leaving.code not in (None, 0):
+            note(f"graphsafe: the script exited with {leaving.code}")
+            return False
+    except Exception as error:
+        frames = error.__traceback__
+        while frames and frames.tb_frame.f_code.co_filename != str(script):
+            frames = frames.tb_next
+        note("".join(traceback.format_exception(type(error), error, frames)).rstrip())
+        return False
+    finally:
+        sys.argv, sys.path[:] = argv, path
+    return True
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"

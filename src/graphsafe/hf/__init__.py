@@ -1,0 +1,5 @@
+"""`accelerate`: has a transformers model's own `generate` replay its decode steps."""
+
+from graphsafe.hf.accelerator import accelerate
+
+__all__ = ["accelerate"]

@@ -1,0 +1,212 @@
+"""Steps in between `generate` and `forward`, and sends each decode step through a graph."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import inspect
+import threading
+import types
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from transformers import Cache, GenerationMixin
+
+from graphsafe.errors import InputError
+from graphsafe.hf.mirror import Mirror, cannot_mirror, geometry_of
+from graphsafe.hf.pool import Pool
+from graphsafe.runtime import Fallback, GraphStats, Opaque, graphed
+
+Model = TypeVar("Model", bound=torch.nn.Module)
+_MIRRORS_AT_ONCE = 2  # Guidance decodes two sequences in turn.
+_REFUSED_OPTIONS = ("static", "data", "buckets", "borrow", "late_captures")
+_FIXED_CACHES = ("static", "sliding_window", "hybrid", "hybrid_chunked")
+
+
+class _Generation(threading.local):
+    mirrors: list[Mirror] | None = None  # None outside `generate`.
+
+
+class Accelerator(Opaque):
+    """What `accelerate` leaves at `model.graphsafe`."""
+
+    def __init__(
+        self, model: Any, forward: Callable[..., Any], generate: Callable[..., Any], options: dict[str, Any]
+    ) -> None:
+        self._model, self._forward, self._generate, self._options = model, forward, generate, options
+
+        def decode_step(mirror_id: int, /, **inputs: Any) -> Any:
+            return forward(**inputs)
+
+        decode_step.__qualname__ = f"{type(model).__name__}.generate"
+        self._step = graphed(decode_step, **options)
+        self._pool, self._generation = Pool(self._step.clear), _Generation()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy serves the copy of the model, and starts with no graphs."""
+        return Accelerator, (self._model, self._forward, self._generate, self._options)
+
+    def stats(self) -> GraphStats:
+        return self._step.stats()
+
+    def explain(self, *, rerun: bool = False) -> str:
+        return self._step.explain(rerun=rerun)
+
+    def clear(self) -> None:
+        """Drop the graphs and their copies of the cache."""
+        self._pool.clear()
+
+    def remove(self) -> None:
+        """Leave the model as it was."""
+        self.clear()
+        for name, original in (("forward", self._forward), ("generate", self._generate)):
+            delattr(self._model, name)
+            if getattr(self._model, name) != original:
+                setattr(self._model, name, original)
+        del self._model.graphsafe
+
+    def generate(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        outer, self._generation.mirrors = self._generation.mirrors, []
+        try:
+            return self._generate(*args, **self._without_compiling(kwargs))
+        finally:
+            mirrors, self._generation.mirrors = self._generation.mirrors, outer
+            for mirror in mirrors:
+                self._pool.give_back(mirror)
+
+    def forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        name = next((name for name, value in kwargs.items() if isinstance(value, Cache)), None)
+        tokens = kwargs.get("decoder_input_ids" if self._model.config.is_encoder_decoder else "input_ids")
+        decodes = name is not None and tokens is not None and tokens.shape[1:] == (1,) and not args
+        if self._generation.mirrors is None or name is None or not decodes:
+            return self._forward(*args, **kwargs)
+        cache = kwargs[name]
+        if cache.is_compileable:  # The caller's own fixed cache.
+            return self._step(id(cache), **kwargs)
+        if not cache.get_seq_length():  # A prompt of one token.
+            return self._forward(**kwargs)
+        mirror = self._mirror_for(cache, kwargs)
+        if mirror is None:
+            return self._forward(**kwargs)
+        length = cache.get_seq_length()
+        mirror.move_to(length)
+        output = self._step(
+            id(mirror), **{**kwargs, **self._fixed_inputs(mirror, kwargs), name: mirror.cache}
+        )
+        mirror.show(cache, length + 1)
+        for field, value in list(output.items()):
+            if value is mirror.cache:
+                output[field] = cache
+        if "encoder_last_hidden_state" in output:
+            output["encoder_last_hidden_state"] = kwargs["encoder_outputs"][0]
+        return output
+
+    def _without_compiling(self, kwargs: dict[str, Any]) -> dict[str, Any]:
+        """With a fixed cache on a GPU, `generate` would turn on torch.compile."""
+        config = kwargs.get("generation_config") or self._model.generation_config
+        if kwargs.get("cache_implementation", config.cache_implementation) in _FIXED_CACHES:
+            return {
+                **kwargs,
+                "cache_implementation": "dynamic",
+            }  # The same tokens, and no new graph each time.
+        if any(isinstance(value, Cache) and value.is_compileable for value in kwargs.values()):
+            return {**kwargs, "disable_compile": True}
+        return kwargs
+
+    def _mirror_for(self, cache: Cache, kwargs: dict[str, Any]) -> Mirror | None:
+        mirrors = self._generation.mirrors
+        assert mirrors is not None
+        old = next((mirror for mirror in mirrors if mirror.owner is cache), None)
+        if old and old.holds(cache) and cache.get_seq_length() < old.geometry.capacity:
+            return old
+        if obstacle := self._obstacle(cache, kwargs):
+            self._step.decline(obstacle)
+            return None
+        geometry = geometry_of(cache, pads_source=self._pads_source)
+        if old is None or old.geometry != geometry:
+            done = [it for it in mirrors if it is old or it.owner is None]
+            for mirror in done or mirrors[: 1 - _MIRRORS_AT_ONCE]:
+                mirrors.remove(mirror)
+                self._pool.give_back(mirror)
+            mirrors.append(old := self._pool.take(geometry, cache))
+        old.load(cache)
+        return old
+
+    @property
+    def _pads_source(self) -> bool:
+        """Only for text is `attention_mask` known to cover the encoder's output."""
+        return self._model.main_input_name == "input_ids"
+
+    def _obstacle(self, cache: Cache, kwargs: dict[str, Any]) -> Fallback | None:
+        model, mask = self._model, kwargs.get(self._mask_name)
+        remedy = "leave that option out"
+        if not model._can_compile_fullgraph:
+            reason, remedy = (
+                f"transformers does not declare {type(model).__name__} fit for a fixed cache",
+                "none is known",
+            )
+        elif found := cannot_mirror(cache):
+            reason, remedy = (
+                f"{found}, which has no fixed form",
+                "use the default cache, if the model has a choice",
+            )
+        elif kwargs.get("output_attentions", model.config.output_attentions):
+            reason = "output_attentions asks for tensors that grow with every step"
+        elif not kwargs.get("return_dict", model.config.return_dict) or (mask is not None and getattr(mask, "ndim", 0) != 2):
+            reason = "this way of decoding passes a mask of its own, or asks for a tuple"
+        else:
+            return None
+        code = inspect.unwrap(type(model).forward).__code__
+        return Fallback("H27", reason, code.co_filename, code.co_firstlineno, remedy)
+
+    @property
+    def _mask_name(self) -> str:
+        return "decoder_attention_mask" if self._model.config.is_encoder_decoder else "attention_mask"
+
+    def _fixed_inputs(self, mirror: Mirror, kwargs: dict[str, Any]) -> dict[str, Any]:
+        fixed, (capacity, source_capacity, _) = {}, mirror.geometry
+        if (mask := kwargs.get(self._mask_name)) is not None:
+            fixed[self._mask_name] = mirror.padded("mask", mask, capacity)
+        if source_capacity:
+            encoded = kwargs["encoder_outputs"]
+            states = mirror.padded("source", encoded[0], source_capacity)
+            fixed["encoder_outputs"] = (
+                type(encoded)(last_hidden_state=states) if dataclasses.is_dataclass(encoded) else (states,)
+            )
+            if self._pads_source:
+                mask = kwargs.get("attention_mask")
+                mask = encoded[0].new_ones(encoded[0].shape[:2], dtype=torch.long) if mask is None else mask
+                fixed["attention_mask"] = mirror.padded("source mask", mask, source_capacity)
+        return fixed
+
+
+def accelerate(model: Model, **options: Any) -> Model:
+    """Have a transformers model's own `generate` replay its decode steps. The options are `graphed`'s.
+
+    It changes the model and returns it. `model.graphsafe` has `stats()`, `explain()`, `clear()` and `remove()`.
+    """
+    if not isinstance(model, torch.nn.Module) or not isinstance(model, GenerationMixin):
+        raise InputError(
+            f"accelerate needs a transformers model that can generate, not a {type(model).__name__}; graphed takes any module"
+        )
+    if refused := [name for name in options if name in _REFUSED_OPTIONS]:
+        raise InputError(f"accelerate chooses {refused[0]} itself")
+    target: Any = model
+    if hasattr(target, "graphsafe"):
+        if options == target.graphsafe._options:
+            return model
+        target.graphsafe.remove()
+    target.graphsafe = Accelerator(target, target.forward, target.generate, options)
+
+    # Methods, so that a deep copy binds them to the copy. `generate` reads the signature of `forward`.
+    @functools.wraps(type(model).forward)
+    def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return self.graphsafe.forward(args, kwargs)
+
+    @functools.wraps(type(target).generate)
+    def generate(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return self.graphsafe.generate(args, kwargs)
+
+    target.forward, target.generate = types.MethodType(forward, model), types.MethodType(generate, model)
+    return model

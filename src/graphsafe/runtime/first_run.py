@@ -1,0 +1,232 @@
+"""The first call of a kind: run it eagerly, and learn all that a capture will need."""
+
+from __future__ import annotations
+
+import pickle
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from types import CodeType
+from typing import Any
+
+import torch
+
+from graphsafe.runtime import journal, private
+from graphsafe.runtime.call import Call
+from graphsafe.runtime.guards import MAX_VALUES, Snapshot
+from graphsafe.runtime.memory import overlaps, storage_address
+from graphsafe.runtime.modes import Modes
+from graphsafe.runtime.observer import Observer
+from graphsafe.runtime.report import Fallback
+from graphsafe.runtime.results import alias_source, returned_tensors, unrepeatable_part
+from graphsafe.runtime.section import Binding, Request, Section
+from graphsafe.runtime.side_effects import side_effects
+from graphsafe.runtime.source import Location, is_library, names_in
+from graphsafe.runtime.tape import FROM_DATA, Literal, Operation
+from graphsafe.runtime.trace import Trace, devices_of, operations_on_host, reads_around_arguments
+
+
+@dataclass
+class _SectionRun:
+    section: Section
+    writes: set[int | None] = field(default_factory=set)
+    # For each tensor that it returned: the buffer, and a way to find it again if it is not new.
+    results: list[tuple[int | None, Any]] = field(default_factory=list)
+
+
+class FirstRun(Observer):
+    """`state` grows by the globals of the functions that turn out to run."""
+
+    def __init__(self, call: Call, state: Snapshot, home: Location) -> None:
+        super().__init__()
+        self._call, self._state, self._home = call, state, home
+        self._codes: list[CodeType] = []
+        self._user_codes: list[CodeType] = []
+        self._section_codes: list[CodeType] = []
+        self._sections: list[_SectionRun] = []
+        self._opaque_sections = False
+        self._exposed: list[torch.UntypedStorage] | None = []
+        self._shared_arrays: list[tuple[torch.Tensor, Operation]] = []
+
+    def observe(self, function: Callable[..., Any], *, keyed: bool) -> tuple[Any, Trace]:
+        numpy_draws = _numpy_draws()
+        result = self.run(function, self._call)
+        if numpy_draws not in (None, _numpy_draws()) and not self._sections:
+            self.hazard(Fallback("H25", "a random number is drawn with NumPy", *self._home))
+        if self.inner_key and not keyed:
+            reason = "this graphed function has a key=, which a replay of its caller would not ask"
+            self.hazard(Fallback("H10", reason, *self.inner_key, "give the caller a key= that covers it"))
+        return result, self._trace(result)
+
+    def entered(self, code: CodeType, namespace: dict[str, Any]) -> None:
+        (self._section_codes if self.in_section else self._codes).append(code)
+        if not (self.in_section or is_library(namespace.get("__name__"))):
+            self._user_codes.append(code)
+            with self.unobserved():
+                self._state.watch_globals(
+                    namespace, [*code.co_names, *private.names_guarded_by_compiler(code)]
+                )
+
+    def opaque_launch(self, location: Location, *, triton: bool, exposed: torch.Tensor | None) -> None:
+        super().opaque_launch(location, triton=triton, exposed=exposed)
+        self._opaque_sections |= self.in_section
+        with self.unobserved():
+            if exposed is not None and private.is_plain(exposed):
+                journal.before_writing([exposed])
+                if self._exposed is not None and storage_address(exposed) in self._state.storages:
+                    self._exposed.append(exposed.untyped_storage())
+                return
+            journal.before_writing(self._state.writable_tensors(self._call.tensors))
+        if not triton:
+            self._exposed = None
+
+    def log(self, operation: Operation, result: Any) -> None:
+        super().log(operation, result)
+        if operation.operator is FROM_DATA and not result.untyped_storage().resizable():
+            self._shared_arrays.append((result, operation))
+
+    def wrote(self, tensors: Sequence[torch.Tensor]) -> None:
+        lasting = [
+            it for it in filter(private.is_plain, tensors) if not self.in_section or self._is_lasting(it)
+        ]
+        super().wrote(lasting)
+        if self.in_section:
+            self._sections[-1].writes.update(map(self.tape.buffer_of, filter(private.is_plain, tensors)))
+
+    def section(self, request: Request) -> Any:
+        section = Section(request, self._call, self._state, Binding())
+        tensors, section.tensors = [*filter(private.is_plain, section.tensors)], []
+        given = {storage_address(it) for it in self._call.tensors if private.is_plain(it)}
+        operation = self.tape.describe(
+            section, [tensors], {}, request.location, [it for it in tensors if storage_address(it) in given]
+        )
+        self._check_joined(request.location)
+        self._sections.append(run := _SectionRun(section))
+        try:
+            result, returned = section.observe(request, lambda: self.as_section(request.run))
+        except BaseException:
+            self.hazard(section.raised())
+            raise
+        self.hazards += [it for it in self._side_effects(check_arguments=False) if it not in self.hazards]
+        if section.problem:
+            return result
+        for tensor in returned:
+            if self.tape.buffer_of(tensor) is None and self._is_lasting(tensor):
+                self.tape.add_external(tensor.untyped_storage())
+        lasting = {storage.data_ptr() for storage in self.tape.externals.values()}
+        sources = [alias_source(tensor, tensors, lasting) for tensor in returned]
+        self.log(operation, returned)
+        run.results = [*zip(map(self.tape.buffer_of, returned), sources, strict=True)]
+        section.returns.groups = overlaps(returned)
+        return result
+
+    def _is_lasting(self, tensor: torch.Tensor) -> bool:
+        return storage_address(tensor) in self._state.storages or (self.tape.buffer_of(tensor) or 0) < 0
+
+    def _side_effects(self, *, check_arguments: bool) -> list[Fallback]:
+        codes = [*self._user_codes, *self._section_codes]
+        return side_effects(self._call if check_arguments else None, self._state, codes, self._home)
+
+    def _trace(self, result: object) -> Trace:
+        call, state, tape = self._call, self._state, self.tape
+        returned = {tape.buffer_of(tensor) for tensor in returned_tensors(result, call, state)}
+        arguments = set(map(storage_address, filter(private.is_plain, call.tensors)))
+        device = self._device()
+        blockers = [it for it in self.hazards if it.hazard != "H12"]
+        blockers += [run.section.problem for run in self._sections if run.section.problem]
+        blockers += self._array_hazards(returned)
+        kept = tape.alive.keys() - returned
+        blockers += [
+            *self._settle_aliases(kept),
+            *reads_around_arguments(tape, arguments),
+            *self._limits(result, device),
+        ]
+        effects = [it for it in self.hazards if it.hazard == "H12"] + self._side_effects(check_arguments=True)
+        values = (value for op in tape.operations for value in (*op.args, *op.kwargs.values()))
+        generators = {private.generator_identity(v): v for v in values if isinstance(v, torch.Generator)}
+        for generator in call.generators:
+            generators.pop(private.generator_identity(generator), None)
+        other_names = names_in(self._codes) if self._sections or state.ignored else frozenset()
+        return Trace(
+            operations=tape.operations,
+            device=device,
+            modes=Modes.current(),
+            on_host=operations_on_host(tape.operations, device) if device.type == "cuda" else frozenset(),
+            generators=[*generators.values()],
+            groups=self.groups,
+            addresses={number: storage.data_ptr() for number, storage in tape.externals.items()},
+            touched={s.data_ptr(): s for s in tape.externals.values() if s.data_ptr() not in arguments},
+            written=tape.written,
+            opaque=self.opaque is not None,
+            opaque_sections=self._opaque_sections,
+            exposed=self._exposed,
+            has_sections=bool(self._sections),
+            section_names=names_in(self._section_codes) - other_names,
+            other_names=other_names,
+            left_tensors=bool(kept),
+            blockers=blockers,
+            side_effects=[*dict.fromkeys(effects)],
+        )
+
+    def _device(self) -> torch.device:
+        logged = (device for operation in self.tape.operations for device in devices_of(operation))
+        held: tuple[Any, ...] = (*self._call.tensors, *self._state.storages.values()) if self.opaque else ()
+        devices = (*logged, *(holder.device for holder in held))
+        return next((device for device in devices if device.type == "cuda"), torch.device("cpu"))
+
+    def _limits(self, result: object, device: torch.device) -> Iterator[Fallback]:
+        if self.opaque and device.type != "cuda":
+            yield Fallback(
+                "H8",
+                "native code runs outside torch's dispatcher, where the tape cannot log it",
+                *self.opaque,
+            )
+        if self._state.too_large:
+            reason = f"it can reach more than {MAX_VALUES:,} Python values, too many to guard"
+            yield Fallback("H10", reason, *self._home, "give it less, or keep the rest in an @eager function")
+        elif part := unrepeatable_part(result, self._call, self._state):
+            remedy = "return tensors, plain values, and containers or plain objects of them"
+            yield Fallback("H12", f"it returns {part}, which a replay cannot rebuild", *self._home, remedy)
+
+    def _array_hazards(self, returned: set[int | None]) -> Iterator[Fallback]:
+        """A graph keeps a copy of the data that a tensor is built from."""
+        shared, self._shared_arrays = self._shared_arrays, []
+        for tensor, operation in shared:
+            if self.tape.buffer_of(tensor) in returned or Literal(tensor) != operation.args[0]:
+                yield Fallback(
+                    "H2",
+                    "this tensor shares an array's memory, and is changed or returned",
+                    *operation.location,
+                )
+        for operation in self.tape.operations if self._state.has_unguarded_array else ():
+            if operation.operator is FROM_DATA and operation.args[0].tensor.numel() > 1:
+                yield Fallback(
+                    "H2", "this tensor may come from an array that is too large to guard", *operation.location
+                )
+
+    def _settle_aliases(self, kept: set[int]) -> Iterator[Fallback]:
+        """Sections get and give copies, which only a later write could tell from the real thing."""
+        written_later: set[int | None] = set()
+        runs = {id(run.section): run for run in self._sections}
+        for operation in reversed(self.tape.operations):
+            run = runs.get(id(operation.operator))
+            if run is None:
+                written_later.update(place.buffer for place in operation.places() if place.written)
+                continue
+            returns = run.section.returns
+            returns.aliases = {
+                at: alias
+                for at, (buffer, alias) in enumerate(run.results)
+                if alias and buffer in written_later
+            }
+            buffers = {place.buffer for place in operation.places()} | {buffer for buffer, _ in run.results}
+            if buffers & kept & written_later:
+                reason = "the eager section that is called here keeps a tensor that is written later"
+                yield Fallback("H19", reason, *operation.location, "have it keep a clone")
+            written_later |= run.writes
+
+
+def _numpy_draws() -> bytes | None:
+    """The state of NumPy's global generator, whose functions the profile hook does not hear."""
+    module = sys.modules.get("numpy.random")
+    return pickle.dumps(module.get_state(legacy=False)) if hasattr(module, "get_state") and module else None

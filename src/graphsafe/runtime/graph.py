@@ -1,0 +1,41 @@
+"""A captured call, ready to be replayed."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from graphsafe.runtime.backend import Backend, Executable
+from graphsafe.runtime.call import Call
+from graphsafe.runtime.gain import Stopwatch
+from graphsafe.runtime.guards import Snapshot
+from graphsafe.runtime.inputs import Inputs
+from graphsafe.runtime.loans import Loans
+from graphsafe.runtime.results import Results
+from graphsafe.runtime.section import Binding
+
+
+@dataclass(frozen=True, slots=True)
+class Graph:
+    backend: Backend
+    executable: Executable
+    inputs: Inputs
+    results: Results
+    binding: Binding
+    held: list[object]  # Everything else that it touches.
+    nbytes: int  # Outside the back end's pool.
+    stopwatch: Stopwatch = field(default_factory=Stopwatch)
+
+    def replay(self, call: Call, state: Snapshot, loans: Loans | None) -> Any:
+        self.backend.take_turn()
+        self.inputs.load(call)
+        binding = self.binding
+        binding.call, binding.state = call, state
+        try:
+            self.executable.replay()
+        finally:  # A section, or an operator on the tape, may raise after earlier work has written.
+            binding.call = None
+            self.inputs.copy_back(call)
+            if loans is not None:
+                loans.expire()
+        return self.results.hand_out(call, state, loans)

@@ -1,0 +1,304 @@
+"""Decides, for each call, whether to observe, capture, replay or fall back, and does it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any
+
+from graphsafe.errors import HazardError, InputError, brief
+from graphsafe.runtime import journal, private
+from graphsafe.runtime.admission import Admission, Misses
+from graphsafe.runtime.cache import GraphCache
+from graphsafe.runtime.call import Call
+from graphsafe.runtime.capture import Capture
+from graphsafe.runtime.first_run import FirstRun
+from graphsafe.runtime.guards import Snapshot
+from graphsafe.runtime.loans import Loans
+from graphsafe.runtime.options import Options, override
+from graphsafe.runtime.ranks import LateVote, Ranks, Stand
+from graphsafe.runtime.report import Fallback, GraphStats
+from graphsafe.runtime.section import SectionError
+from graphsafe.runtime.source import definition
+from graphsafe.runtime.trace import Trace
+from graphsafe.runtime.variant import Variant, all_roots
+
+Route = Variant | Misses  # Replay or capture the one, observe for the other.
+_CAPTURE_TRIES = 2  # A failure may be another thread's doing, or memory that is free again.
+_MAX_RECORDS = 256
+
+
+class Router:
+    """`function` is what runs: the user's `original`, perhaps behind an adapter for its arguments."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        original: Callable[..., Any],
+        options: Options,
+        names: Sequence[str],
+    ) -> None:
+        self.function, self.original, self.home = function, original, definition(original)
+        self.cache = GraphCache(options.max_graphs, options.max_bytes)
+        self.preparing = False
+        self.replays = self.eager_calls = self.captures = self.verified = self.unverified = 0
+        self.last_trace: Trace | None = None  # Of the latest observation.
+        self.ranks = Ranks(getattr(original, "__qualname__", type(original).__qualname__))
+        self._options, self._voted = options, False
+        self._admission = Admission(names, self.home, strict=options.strict)
+        self._loans = Loans() if options.borrow else None
+        self._fallbacks: dict[Fallback, None] = {}
+
+    def stats(self) -> GraphStats:
+        cache, provisional = self.cache, self._admission.never_repeats
+        return GraphStats(
+            calls=self.replays + self.eager_calls,
+            captures=self.captures,
+            replays=self.replays,
+            eager_calls=self.eager_calls,
+            evictions=cache.evictions,
+            graphs=cache.graphs,
+            bytes=cache.nbytes,
+            fallbacks=(*self._fallbacks, *([provisional] if provisional else [])),
+            verified=self.verified,
+            unverified=self.unverified,
+        )
+
+    def clear(self) -> None:
+        self.cache.clear()
+        self._admission.clear()
+        self.last_trace = None
+
+    def choose(self, call: Call, own_key: Hashable) -> Route | None:
+        """How to run this call, or None to run it eagerly and unobserved."""
+        if self.ranks.ballots:
+            self._voted = False
+            if self.ranks.drop_destroyed():
+                self.clear()
+        key = call.key, private.ambient_modes(), own_key
+        variants = self.cache.variants(key)
+        for variant in variants:
+            if not variant.storage_changed(call) and variant.untouched(call):
+                break
+        else:
+            found = self._find_by_value(variants, call)
+            if found is None:
+                return self._choose_for_miss(key, call, variants)
+            variant = found
+        variant.last_used = self.replays + self.eager_calls
+        self.cache.use(variant)
+        if variant.graph and not variant.blocker and not variant.trace.groups:
+            return variant
+        return self._choose_for_variant(variant, call)
+
+    def own_key(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
+        training = getattr(self.original, "training", None)
+        if self._options.key is None:
+            return training
+        value = self._options.key(*args, **kwargs)
+        try:
+            hash(value)
+        except TypeError:
+            raise InputError(f"key must return a hashable value, not {brief(value)}") from None
+        return training, value
+
+    def run(self, route: Route, call: Call, started: float) -> Any:
+        if isinstance(route, Misses):
+            return self._observe(route, call)
+        graph = route.graph
+        if graph is None:
+            return self._capture(route, call)
+        self.replays += 1
+        route.replays += 1
+        if route.trace.has_sections:
+            return self._replay_with_sections(route, call, started)
+        if graph.stopwatch.wanted:
+            return self._timed_replay(route, call, started)
+        return graph.replay(call, route.state, self._loans)
+
+    def voting(self, stand: Stand) -> AbstractContextManager[object]:
+        """Around an eager call that has not told the other ranks so."""
+        return LateVote(self.ranks, stand) if self.ranks.ballots and not self._voted else nullcontext()
+
+    def hazard(self, hazard: str, reason: str, remedy: str = "") -> Fallback:
+        return Fallback(hazard, reason, *self.home, remedy)
+
+    def record(self, fallback: Fallback) -> None:
+        if len(self._fallbacks) < _MAX_RECORDS:
+            self._fallbacks[fallback] = None
+
+    def fall_back(self, *fallbacks: Fallback) -> None:
+        lines: dict[object, Fallback] = {}
+        for it in fallbacks:  # One line can trip several detectors; the first says it best.
+            self.record(lines.setdefault((it.hazard, it.file, it.line, it.hazard == "H12" and it.reason), it))
+        self._refuse_if_strict(fallbacks[0])
+
+    def _refuse_if_strict(self, fallback: Fallback) -> None:
+        if self._options.strict or override() == "strict":
+            raise fallback.error()
+
+    def _find_by_value(self, variants: Sequence[Variant], call: Call) -> Variant | None:
+        for variant in variants:
+            if (
+                not (variant.storage_changed(call) or variant.surely_differs(call))
+                and variant.difference(self.function, call) is None
+            ):
+                return variant
+        return None
+
+    def _what_changed(self, variants: Sequence[Variant], call: Call) -> str:
+        if not variants:
+            return self._admission.changing
+        if variants[0].storage_changed(call):
+            return "the storage of an argument that is used in place"
+        return f"`{variants[0].difference(self.function, call)}`"
+
+    def _choose_for_miss(self, key: Hashable, call: Call, variants: Sequence[Variant]) -> Misses | None:
+        admission = self._admission
+        misses = admission.note(key, call, self.replays + self.eager_calls, known=bool(variants))
+        if self.preparing:
+            return misses
+        if not self._options.late_captures:
+            misses.changing = misses.changing or self._what_changed(variants, call)
+            self.fall_back(self._unprepared(misses.changing))
+        elif admission.never_repeats:
+            self._refuse_if_strict(admission.never_repeats)
+        elif crowded := admission.crowded_out(misses, self.cache.thrashing_since()):
+            self.fall_back(crowded)
+        elif not misses.out_of_patience():
+            return misses
+        else:
+            misses.changing = misses.changing or self._what_changed(variants, call)
+            self.fall_back(
+                *misses.side_effects or [self.hazard("H9", f"{misses.changing} is different in every call")]
+            )
+        return None
+
+    def _unprepared(self, changed: str) -> Fallback:
+        reason = f"no graph was prepared for this call ({changed} differs), and late_captures is off"
+        return self.hazard(
+            "H27", reason, "give prepare() an example like it, in the same grad and autocast modes"
+        )
+
+    def _choose_for_variant(self, variant: Variant, call: Call) -> Variant | None:
+        refusal, stand = variant.blocker, Stand.REPLAY
+        if not (refusal or variant.graph):
+            misses = self._admission.note(variant.key, call, variant.last_used, known=True)
+            if not self.preparing:
+                allowed = self._options.late_captures
+                refusal = (
+                    self._admission.crowded_out(misses, self.cache.thrashing_since())
+                    if allowed
+                    else self._unprepared("nothing")
+                )
+            stand = Stand.OBSERVE if variant.needs_warm_up() else Stand.CAPTURE
+        stand = Stand.BLOCKED if refusal else stand
+        if variant.trace.groups:
+            stand, self._voted = self.ranks.agree(stand), True
+            if stand is Stand.BLOCKED and not refusal:
+                refusal = self.hazard(
+                    "H29",
+                    "another rank runs this call eagerly, so all do",
+                    "see its explain()" if self.ranks.all_take_part else "",
+                )
+            elif stand is Stand.CAPTURE and variant.graph:
+                self.cache.drop_graph(variant)
+        if refusal:
+            self.fall_back(refusal)
+        return variant if stand >= Stand.CAPTURE else None
+
+    def _observe(self, misses: Misses, call: Call) -> Any:
+        self.eager_calls += 1
+        undo = journal.current.journal.python if journal.current.journal else None
+        state = Snapshot(all_roots(self.function, call), ignored=misses.ignored, undo=undo)
+        try:
+            with self.voting(Stand.OBSERVE):
+                result, trace = FirstRun(call, state, self.home).observe(
+                    self.function, keyed=self._options.key is not None
+                )
+        except BaseException:
+            misses.observations -= 1
+            raise
+        self.last_trace = trace
+        self.ranks.meet(trace.groups)
+        found = list(trace.blockers)
+        if state.ignored & trace.other_names or (trace.side_effects and trace.section_names - state.ignored):
+            misses.ignored = self._admission.ignored = (
+                trace.section_names
+            )  # The guards were not the right ones.
+        elif trace.side_effects:
+            if misses.side_effects or found:  # Once is set-up, twice is a habit.
+                found += trace.side_effects
+            misses.side_effects = trace.side_effects
+        else:
+            misses.side_effects = []
+            if trace.section_names - state.ignored:
+                state = state.retake(state.roots, trace.section_names)
+            self.cache.add(Variant(misses.key, call, trace, state, frozen=self._options.frozen))
+        if found:
+            self.fall_back(*found)
+        return result
+
+    def _capture(self, variant: Variant, call: Call) -> Any:
+        trace = variant.trace
+        capture = Capture(
+            self.function, self.home, call, variant, variant.state_for_capture(self.function, call)
+        )
+        try:
+            result, variant.graph, failure = capture.run(self.cache.backend(trace.device), self._loans)
+        except BaseException as error:
+            self.eager_calls += 1
+            if isinstance(error, HazardError) and error.hazard != "H18":
+                self.block(variant, Fallback.of(error))
+            raise
+        if failure:
+            self.eager_calls += 1
+            self._after_failure(variant, call, failure)
+            return result
+        self.captures += 1
+        self.replays += 1
+        self._admission.forget(variant.key)
+        if not self.cache.make_room(variant):
+            limit = self.cache.limit(trace.device)
+            variant.blocker = self.hazard("H28", f"one graph needs more than max_bytes={limit:,}")
+            self.fall_back(variant.blocker)
+        return result
+
+    def block(self, variant: Variant, blocker: Fallback) -> None:
+        variant.blocker = blocker
+        self.record(blocker)
+
+    def _after_failure(self, variant: Variant, call: Call, failure: Fallback) -> None:
+        misses = self._admission.note(variant.key, call, variant.last_used, known=True)
+        if failure.hazard == "H13" and variant.trace.left_tensors and not misses.retried:
+            misses.retried = True  # The first call filled some cache. The next shows what a usual one does.
+            self.cache.evict(variant)
+            return
+        variant.failed_captures += 1
+        if failure.hazard not in ("H6", "H28") or variant.failed_captures == _CAPTURE_TRIES:
+            variant.blocker = failure
+        self.fall_back(failure)
+
+    def _timed_replay(self, variant: Variant, call: Call, started: float) -> Any:
+        assert variant.graph is not None
+        replay, stopwatch = (
+            partial(variant.graph.replay, call, variant.state, self._loans),
+            variant.graph.stopwatch,
+        )
+        if not stopwatch.wanted or journal.current.journal:
+            return replay()
+        return stopwatch.time_replay(replay, started, variant.trace.device)
+
+    def _replay_with_sections(self, variant: Variant, call: Call, started: float) -> Any:
+        try:
+            result = self._timed_replay(variant, call, started)
+        except SectionError as error:
+            self.block(variant, Fallback.of(error))
+            raise
+        if not variant.untouched(call) and (name := variant.difference(self.function, call)):
+            reason = f"an eager section changed `{name}`, which the code around it may read, in the middle of a replay"
+            self.block(variant, self.hazard("H12", reason, "use it only in sections, or keep it in a tensor"))
+            assert variant.blocker is not None
+            raise variant.blocker.error()
+        return result

@@ -1,0 +1,94 @@
+"""Lets a verifying run pass through eager sections without running them again."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from graphsafe.runtime import closeness
+from graphsafe.runtime.journal import Journal, Storage, put_back
+from graphsafe.runtime.memory import as_bytes, copy_values, storage_address
+from graphsafe.runtime.section import intercepted
+from graphsafe.runtime.source import Location, user_line
+from graphsafe.runtime.structure import Builder, Flattener, take_apart
+
+
+@dataclass
+class _Effects:
+    given: dict[int, tuple[torch.Tensor, torch.Tensor]]  # By index: an argument before and after.
+    storages: list[tuple[Storage, torch.Tensor]]
+    generators: list[tuple[torch.Generator, torch.Tensor]]
+    result: Callable[[list[torch.Tensor]], Any]
+
+
+class SectionEcho:
+    """`record` runs the sections of a replay. `repeat` then has the same effects on tensors."""
+
+    def __init__(self, journal: Journal, lasting: Collection[int]) -> None:
+        self._journal, self._lasting = journal, lasting
+        self._effects: deque[_Effects] = deque()
+        self.mismatch: tuple[str, Location] | None = None
+
+    def record(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        journal, tensors = self._journal, _tensors(args, kwargs)
+        passing = {at: it for at, it in enumerate(tensors) if storage_address(it) not in self._lasting}
+        journal.disregard(it.untyped_storage() for it in passing.values())
+        before = {at: it.clone() for at, it in passing.items() if journal.spend(2 * it.nbytes)}
+        states = {at: it.get_state() for at, (it, _) in journal.generators.items()}
+        journal.recently_written.clear()
+        with intercepted(None), journal.listening():
+            result = function(*args, **kwargs)
+        written = [storage for at, (storage, _) in journal.saved.items() if at in journal.recently_written]
+        if journal.spend(sum(storage.nbytes() for storage in written)):
+            now = [(it, it.get_state(), states.get(at)) for at, (it, _) in journal.generators.items()]
+            self._effects.append(
+                _Effects(
+                    {at: (it, tensors[at].clone()) for at, it in before.items()},
+                    [(storage, as_bytes(storage).clone()) for storage in written],
+                    [(it, state) for it, state, old in now if old is None or not torch.equal(state, old)],
+                    _remember(result, tensors),
+                )
+            )
+        return result
+
+    def repeat(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        tensors = _tensors(args, kwargs)
+        effects = self._effects.popleft() if self._effects else None
+        if effects is None or any(
+            at >= len(tensors) or tensors[at].shape != it.shape for at, (it, _) in effects.given.items()
+        ):
+            self.mismatch = self.mismatch or (
+                "the eager run calls a section here that the replay did not",
+                user_line(),
+            )
+            return function(*args, **kwargs)
+        with torch.inference_mode():
+            for at, (before, after) in effects.given.items():
+                if found := closeness.difference(before, tensors[at], same_kernels=True):
+                    self.mismatch = self.mismatch or (f"an argument of this section {found}", user_line())
+                if not torch.equal(before, after):
+                    copy_values(tensors[at], after.expand_as(tensors[at]))
+            for storage, contents in effects.storages:
+                put_back(storage, contents)
+        for generator, state in effects.generators:
+            generator.set_state(state)
+        return effects.result(tensors)
+
+
+def _tensors(args: Any, kwargs: Any) -> list[torch.Tensor]:
+    flattener = Flattener()
+    flattener.shape_of((args, kwargs))
+    return flattener.tensors
+
+
+def _remember(result: Any, given: list[torch.Tensor]) -> Callable[[list[torch.Tensor]], Any]:
+    shape, parts = take_apart(result)
+    places = {id(tensor): at for at, tensor in enumerate(given)}
+    kept = [places[id(it)] if id(it) in places else it.clone() for it in parts.tensors]
+    return lambda now: Builder([now[it] if isinstance(it, int) else it for it in kept], parts.objects).build(
+        shape
+    )

@@ -1,0 +1,43 @@
+"""Finds the arguments that options name, however the caller passes them."""
+
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from graphsafe.errors import InputError, brief
+
+Places = tuple[int | str, ...]
+
+
+class Signature:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        try:
+            target = function.forward if isinstance(function, torch.nn.Module) else function
+            parameters = list(inspect.signature(target).parameters.values())
+        except (TypeError, ValueError):
+            parameters = []
+        kinds = {parameter.kind for parameter in parameters}
+        self.positional = [
+            p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
+        ]
+        self._names = self.positional + [p.name for p in parameters if p.kind is p.KEYWORD_ONLY]
+        self._any_position = not parameters or inspect.Parameter.VAR_POSITIONAL in kinds
+        self._any_name = inspect.Parameter.VAR_KEYWORD in kinds
+
+    def places(self, option: str, wanted: object) -> Places:
+        """Every position and keyword by which these arguments can arrive."""
+        if not isinstance(wanted, Iterable):
+            raise InputError(f"{option} must list argument names or positions, not {brief(wanted)}")
+        places: list[int | str] = []
+        for item in [wanted] if isinstance(wanted, str) else wanted:
+            if isinstance(item, str) and (item in self._names or self._any_name):
+                places += [item, self.positional.index(item)] if item in self.positional else [item]
+            elif type(item) is int and item >= 0 and (item < len(self.positional) or self._any_position):
+                places += [item, *self.positional[item : item + 1]]
+            else:
+                raise InputError(
+                    f"{option} names {brief(item)}, but the arguments are ({', '.join(self._names)})"
+                )
+        return tuple(dict.fromkeys(places))

@@ -1,0 +1,83 @@
+import textwrap
+
+import pytest
+
+from graphsafe.cli import run
+
+HEAD = """
+    import os, sys, torch
+    from graphsafe import graphed
+
+    @graphed
+    def fine(x):
+        return x * 2
+
+    torch.set_grad_enabled(False)
+    x = torch.ones(2, device=sys.argv[1])
+    for _ in range(3):
+        fine(x)
+"""
+
+
+@pytest.fixture
+def check(tmp_path, capsys):
+    def check(body, *arguments, encoding="utf-8"):
+        script = tmp_path / "script.py"
+        script.write_text(textwrap.dedent(HEAD + body), encoding=encoding)
+        return run(["check", str(script), *arguments]), *capsys.readouterr()
+
+    return check
+
+
+def test_a_clean_script_passes_and_gets_its_own_arguments_and_folder(check, device, tmp_path):
+    (tmp_path / "beside_the_script.py").write_text("WORD = 'found'")
+    body = """
+    import beside_the_script
+    print(beside_the_script.WORD, sys.argv[2:], __name__)
+    sys.exit(0)
+    """
+    status, out, _ = check(body, device, "--help", "-x", encoding="utf-8-sig")
+    assert status == 0
+    assert "found ['--help', '-x'] __main__" in out
+    assert "fine: 3 calls, 2 replayed" in out
+    assert out.endswith("1 graphed function, 2 replays verified, 0 hazards\n")
+
+
+def test_hazards_are_reported_by_function_and_the_script_gets_eager_results(check, device, monkeypatch):
+    monkeypatch.setenv("GRAPHSAFE_TEST_HIDDEN", "1")
+    body = """
+    @graphed
+    def reads(x):
+        return x * x.sum().item()
+
+    @graphed
+    def stale(x):
+        return x * int(os.environ["GRAPHSAFE_TEST_HIDDEN"])
+
+    for value in "1115":
+        os.environ["GRAPHSAFE_TEST_HIDDEN"] = value
+        print(stale(reads(x))[0].item(), end=" ")
+    """
+    status, out, _ = check(body, device)
+    assert (status, out[:17]) == (1, "2.0 2.0 2.0 10.0 ")
+    assert "script.py:16: item() reads" in out
+    assert "script.py:20: the replay is not the eager call" in out
+    assert "3 graphed functions" in out
+
+
+def test_a_script_that_fails_still_gets_its_report(check):
+    status, out, err = check("\n    {}['mine']", "cpu")
+    assert (status, "fine: 3 calls" in out, "KeyError: 'mine'" in err, "runpy" in err) == (
+        1,
+        True,
+        True,
+        False,
+    )
+
+
+@pytest.mark.parametrize("content", [None, b"def (", b"\x00\x01"])
+def test_what_is_no_script_is_refused(tmp_path, capsys, content):
+    if content:
+        (tmp_path / "x.py").write_bytes(content)
+    assert run(["check", str(tmp_path / "x.py")]) == 2
+    assert capsys.readouterr().err.count("\n") == 1

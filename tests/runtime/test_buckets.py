@@ -1,0 +1,244 @@
+"""Padding to buckets, and preparing ahead of time."""
+
+import random
+
+import pytest
+import torch
+import transformers
+from support.graphs import assert_same, blamed, replays
+from torch.nn import functional
+
+from graphsafe import Bucket, HazardError, InputError, eager, graphed
+
+LENGTH = Bucket([8, 16, 32], {"x": (1, 0.0)})
+OUTPUTS = {
+    "same": lambda x: x.cumsum(1),
+    "multiple": lambda x: x.repeat_interleave(3, 1),
+    "fraction": lambda x: (x[:, ::4] * 2, functional.pad(x, (1, 0))[:, 2::2] + 1),
+    "offset": lambda x: functional.pad(x, (2, 0)),
+    "square": lambda x: x[:, :, None] * x[:, None],
+    # Widths that are multiples of a bucket, and must not be cut.
+    "mixed": lambda x: {
+        "each": x[..., None].expand(-1, -1, 32) + 1,
+        "pooled": x.abs().amax(1, True).repeat(1, 64),
+    },
+}
+
+
+@pytest.mark.parametrize("name", OUTPUTS)
+def test_outputs_are_cut_back(device, name):
+    function, draw = OUTPUTS[name], random.Random(0)
+    step = graphed(function, buckets=LENGTH, strict=True)
+    for _ in range(60):
+        x = torch.randint(9, (2, draw.randint(1, 32)), device=device).float()
+        torch.testing.assert_close(step(x), function(x), rtol=0, atol=0, check_stride=False)
+    assert step.stats().captures == 3
+    assert replays(step) >= 50
+
+
+def test_bert_with_a_batch_and_a_length(device):
+    config = transformers.BertConfig(
+        vocab_size=50, hidden_size=32, num_attention_heads=2, num_hidden_layers=2, intermediate_size=64
+    )
+    model, draw = transformers.BertModel(config).to(device).eval(), random.Random(0)
+    buckets = [
+        Bucket([1, 4], {"input_ids": (0, 0), "attention_mask": (0, 1)}),
+        Bucket([16, 32], {"input_ids": (1, 0), "attention_mask": (1, 0)}),
+    ]
+    step = graphed(model, buckets=buckets, late_captures=False, strict=True, verify=True)
+
+    def inputs(rows, length):
+        ids = torch.randint(50, (rows, length), device=device)
+        return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+
+    step.prepare([inputs(2, 9)])
+    before = step.stats()
+    for _ in range(20):
+        given = inputs(draw.randint(1, 4), draw.randint(1, 32))
+        found = step(**given)
+        torch.testing.assert_close(dict(found), dict(model(**given)), rtol=1e-3, atol=1e-4)
+        assert found.last_hidden_state.is_contiguous()
+    after = step.stats()
+    assert (before.captures, after.captures, after.replays - before.replays, after.verified) == (4, 4, 20, 20)
+
+
+def scatter(cache):
+    def function(slots, values):
+        cache.index_copy_(0, slots, values)
+        return values.mul_(2) + 1
+
+    return function
+
+
+@pytest.mark.parametrize("spare_slot", [0, 3])
+def test_padding_is_refilled_in_every_call_and_verify_sees_where_it_lands(device, spare_slot):
+    ours, theirs = (torch.zeros(9, device=device) for _ in range(2))
+    rows = Bucket([4], {"slots": (0, spare_slot), "values": (0, -1.0)}, spare=[ours[0]])
+    step = graphed(scatter(ours), buckets=rows, verify=True)
+
+    def run():
+        for count in (4, 2, 4, 1, 3, 2):
+            slots, values = torch.randperm(4, device=device)[:count] + 4, torch.randn(count, device=device)
+            twin = values.clone()
+            assert_same(
+                (step(slots, values), values, ours[1:]), (scatter(theirs)(slots, twin), twin, theirs[1:])
+            )
+
+    if spare_slot == 0:
+        run()
+        assert replays(step) == 4
+    else:
+        with pytest.raises(HazardError, match=r"what it leaves in `cache` differs.*H23"):
+            run()
+
+
+def test_a_side_effect_never_sees_a_padded_length(device):
+    class Streaming(torch.nn.Module):
+        offset = 0
+
+        def forward(self, x):
+            self.offset += x.shape[1]
+            return x + 1
+
+    model = Streaming()
+    step = graphed(model, buckets=LENGTH)
+    for length in (3, 3, 8, 5, 3, 3):
+        step(torch.ones(1, length, device=device))
+    assert (model.offset, blamed(step)[0]) == (25, "H12")
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x: (x[:, :, None] * x[:, None]).flatten(), lambda x: (x + 1, x.shape[1])]
+)
+def test_outputs_that_cannot_be_cut_are_not_padded(device, function):
+    step = graphed(function, buckets=LENGTH)
+    for length in (5, 5, 5, 6, 8, 8, 7, 5, 5):
+        x = torch.randn(1, length, device=device)
+        assert_same(step(x), function(x))
+    assert blamed(step)[0] == "H23"
+
+
+def test_another_head_on_the_model_is_not_taken_for_padding(device):
+    model = torch.nn.Sequential(torch.nn.Linear(2, 3)).to(device)
+    step = graphed(model, buckets=Bucket([8, 16], {0: (0, 0)}))
+    for width in (3, 16):
+        model[0] = torch.nn.Linear(2, width).to(device)
+        for length in (3, 7, 5, 5, 12, 11):
+            x = torch.randn(length, 2, device=device)
+            torch.testing.assert_close(step(x), model(x))
+    assert not step.stats().fallbacks
+
+
+def test_bad_calls(device):
+    step = graphed(lambda x, y=None: x + 1, buckets=Bucket([4], {"x": (0, 0), "y": (-1, 0)}))
+    ones = torch.ones(9, device=device)
+    for args, message in [
+        ((ones[:2], ones[:3]), "lengths 2 and 3"),
+        ((ones[0],), r"has shape \[\]"),
+        (([1],), "is .1."),
+    ]:
+        with pytest.raises(InputError, match=message):
+            step(*args)
+    assert_same(step(ones), ones + 1)
+    assert "longer than the largest bucket" in step.explain()
+
+
+@pytest.mark.parametrize(
+    "options", [([], {"x": (0, 0)}), ([0], {"x": (0, 0)}), (8, {"x": (0, 0)}), ([8], {}), ([8], {"x": 0}), ([8], {"x": (0.5, 0)})]
+)  # fmt: skip
+def test_wrong_buckets_are_refused(options):
+    with pytest.raises(InputError, match="buckets"):
+        Bucket(*options)
+
+
+class Stateful(torch.nn.Module):
+    def __init__(self, device):
+        super().__init__()
+        self.norm, self.total, self.frames = (
+            torch.nn.BatchNorm1d(2).to(device),
+            torch.zeros(2, device=device),
+            0,
+        )
+        self.generator = torch.Generator(device).manual_seed(5)
+
+    @eager
+    def count(self, x):
+        self.frames += 1
+        self.total += x.sum().item()
+
+    def forward(self, x):
+        x.add_(1)
+        self.count(x)
+        self.total.add_(
+            torch.rand(2, device=x.device) + torch.rand(2, device=x.device, generator=self.generator)
+        )
+        return self.norm(x) + self.total
+
+    def everything(self):
+        return self.state_dict(), self.total, self.frames, self.generator.get_state()
+
+
+def test_prepare_restores_what_it_writes_and_no_later_call_captures(device):
+    ours, theirs = Stateful(device), Stateful(device)
+    step, examples = graphed(ours, strict=True), [torch.ones(rows, 2, device=device) for rows in (2, 3)]
+    torch.manual_seed(1)
+    step.prepare(examples)
+    drawn = torch.rand(1, device=device)
+    torch.manual_seed(1)
+    assert_same((drawn, ours.everything()), (torch.rand(1, device=device), theirs.everything()))
+    assert all((example == 1).all() for example in examples)
+    before = step.stats()
+    for seed, rows in enumerate((2, 3, 2)):
+        x, results = torch.randn(rows, 2, device=device), []
+        for function in (step, theirs):
+            torch.manual_seed(seed)
+            results.append(function(x.clone()))
+        assert_same((results[0], ours.everything()), (results[1], theirs.everything()))
+    assert (step.stats().captures, step.stats().eager_calls) == (2, before.eager_calls)
+
+
+def test_late_captures_can_be_forbidden(device):
+    step = graphed(lambda x, scale=1: x * scale, late_captures=False)
+    x = torch.ones(2, device=device)
+    step.prepare([(x,), ((x,), {"scale": 2}), {"x": x, "scale": 3}])
+    before = replays(step)
+    assert [step(x)[0], step(x, scale=2)[0], step(x=x, scale=3)[0]] == [1, 2, 3]
+    assert [len(step(x[:1])) for _ in range(5)] == [1] * 5
+    assert (replays(step) - before, step.stats().captures, blamed(step)[0]) == (3, 3, "H27")
+    with pytest.raises(HazardError, match="no graph was prepared"):
+        graphed(torch.neg, late_captures=False, strict=True)(x)
+
+
+def test_prepare_takes_back_python_side_effects_and_state_that_it_would_create(device):
+    class Streaming(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.offset, self.seen, self.sum = 0, [], None
+
+        def count(self, x):
+            self.offset += 1
+            self.seen.append(x)
+            return x + self.offset
+
+        def add(self, x):
+            if self.sum is None:
+                self.sum = torch.zeros_like(x)
+            return self.sum.add_(x) + 0
+
+    model, x = Streaming(), torch.ones(1, device=device)
+    counting = graphed(model.count)
+    counting.prepare([x])
+    with pytest.raises(HazardError, match="creates its state"):
+        graphed(model.add).prepare([x])
+    assert (model.offset, model.seen, model.sum, blamed(counting)[0]) == (0, [], None, "H12")
+
+
+def test_prepare_refuses_what_cannot_work(device):
+    x = torch.ones(1, 3, device=device)
+    for examples in (x, [], 3):
+        with pytest.raises(InputError, match="example"):
+            graphed(torch.neg).prepare(examples)
+    with pytest.raises(InputError, match="3 graphs"):
+        graphed(OUTPUTS["same"], buckets=LENGTH, max_graphs=2).prepare([x])
+    with pytest.raises(HazardError, match="do not all fit"):
+        graphed(torch.neg, max_graphs=1).prepare([x, x[0]])
