@@ -165,3 +165,22 @@ def test_bench_reports_each_workload_beside_the_floor_and_transformers(command, 
     assert rows["latency"]["floor"] > 0
     assert all(rows[name]["transformers"] and rows[name]["replayed_share"] > 0.9 for name in WORKLOADS)
     assert "latency, ms/token" in command("bench", "-w", "latency", "--repeats", 1)[1]
+
+
+def test_bench_times_graphed_beside_its_peers(device, capsys):
+    arguments = [
+        "bench",
+        "--graphed",
+        "-w",
+        "call",
+        "--no-compile",
+        "--json",
+        "--device",
+        device,
+        "--repeats",
+        "1",
+    ]
+    assert run(arguments) == 0
+    row = json.loads(capsys.readouterr().out)
+    assert set(row["values"]) == {"graphsafe", "eager", *(["bare graph"] if device == "cuda" else [])}
+    assert min(row["values"].values()) > 0

@@ -144,8 +144,16 @@ def test_bad_calls(device):
 
 
 @pytest.mark.parametrize(
-    "options", [([], {"x": (0, 0)}), ([0], {"x": (0, 0)}), (8, {"x": (0, 0)}), ([8], {}), ([8], {"x": 0}), ([8], {"x": (0.5, 0)})]
-)  # fmt: skip
+    "options",
+    [
+        ([], {"x": (0, 0)}),
+        ([0], {"x": (0, 0)}),
+        (8, {"x": (0, 0)}),
+        ([8], {}),
+        ([8], {"x": 0}),
+        ([8], {"x": (0.5, 0)}),
+    ],
+)
 def test_wrong_buckets_are_refused(options):
     with pytest.raises(InputError, match="buckets"):
         Bucket(*options)

@@ -282,12 +282,23 @@ def test_threads_on_their_own_streams_get_their_own_answers(device):
 @pytest.mark.parametrize(
     "options",
     [
-        {"max_graphs": 0}, {"max_bytes": 1.5}, {"static": ["y"]}, {"static": 3}, {"key": 3}, {"borrow": "yes"},
-        {"data": ["y"]}, {"data": "x", "static": "x"}, {"verify": 1}, {"verify_bytes": -1}, {"max_graph": 3},
-        {"late_captures": None}, {"buckets": [8, 16]}, {"buckets": Bucket([8], {"y": (0, 0)})},
+        {"max_graphs": 0},
+        {"max_bytes": 1.5},
+        {"static": ["y"]},
+        {"static": 3},
+        {"key": 3},
+        {"borrow": "yes"},
+        {"data": ["y"]},
+        {"data": "x", "static": "x"},
+        {"verify": 1},
+        {"verify_bytes": -1},
+        {"max_graph": 3},
+        {"late_captures": None},
+        {"buckets": [8, 16]},
+        {"buckets": Bucket([8], {"y": (0, 0)})},
         {"buckets": Bucket([8], {"x": (0, 0)}), "static": "x"},
     ],
-)  # fmt: skip
+)
 def test_wrong_options_are_refused_when_wrapping(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         graphed(lambda x: x, **options)
@@ -343,3 +354,35 @@ def test_a_copy_has_its_own_module_and_graphs():
     twin.__wrapped__.bias.add_(1)
     settle(twin, twin.__wrapped__, x)
     assert not torch.equal(twin(x), step(x))
+
+
+def _tagged(x):
+    x.tag = 5
+    return x
+
+
+AFTER_A_LONG_RUN = {
+    "shape": lambda a, b: ((a[:1], b[:1], 2), {}),
+    "strides": lambda a, b: ((a.T, b, 2), {}),
+    "dtype": lambda a, b: ((a.double(), b, 2), {}),
+    "negated view": lambda a, b: ((torch._neg_view(a), b, 2), {}),
+    "same tensor": lambda a, b: ((a, a, 2), {}),
+    "overlap": lambda a, b: ((a, a.view(3, 3), 2), {}),
+    "value": lambda a, b: ((a, b, 3), {}),
+    "equal value": lambda a, b: ((a, b, 2.0), {}),
+    "keyword": lambda a, b: ((a, b), {"other": 2}),
+    "attribute": lambda a, b: ((_tagged(a), b, 2), {}),
+}
+
+
+@pytest.mark.parametrize("change", AFTER_A_LONG_RUN)
+def test_a_long_run_of_like_calls_hides_no_difference(device, change):
+    def function(a, b, scale=1, other=0):
+        return (a.add_(1) * b).long() * scale + other + getattr(a, "tag", 0)
+
+    step = graphed(function)
+    for make in [lambda a, b: ((a, b, 2), {})] * 12 + [AFTER_A_LONG_RUN[change]]:
+        took_shortcut, values = step._router.shortcut is not None, torch.randn(2, 3, 3, device=device) * 9
+        (ours, named), (theirs, _) = (make(*(it.clone() for it in values)) for _ in range(2))
+        assert_same(step(*ours, **named), function(*theirs, **named))
+    assert (took_shortcut, replays(step)) == (True, 11)

@@ -154,7 +154,10 @@ def host_work():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["scalar", "upload", "layer", "counter", "draw", "download", "into an argument", "staging", "index"])  # fmt: skip
+@pytest.mark.parametrize(
+    "name",
+    ["scalar", "upload", "layer", "counter", "draw", "download", "into an argument", "staging", "index"],
+)
 def test_work_on_the_host_runs_in_every_call(name):
     def outcomes(wrap):
         torch.manual_seed(0)

@@ -16,7 +16,7 @@ def rows(x, t):
     table[t - 1].mul_(2)
     row = table[t]
     table += 1
-    table[..., t] += row[0]
+    table[..., t] += row[0].clone()
     return table, row, table[None, :, t]
 
 

@@ -45,22 +45,24 @@ class Suite:
         self, device: str, dtype: str, graphs: str, repeats: int, *, with_transformers: bool
     ) -> None:
         self.device = placement.choose_device(device)
-        self._dtype = placement.named_dtype(dtype) or (
+        self.dtype = placement.named_dtype(dtype) or (
             torch.bfloat16 if self.device.type == "cuda" else torch.float32
         )
-        self._dtype_name = str(self._dtype).removeprefix("torch.")
+        self._dtype_name = str(self.dtype).removeprefix("torch.")
         self._graphs, self._repeats, self._with_transformers = graphs, repeats, with_transformers
 
     @cached_property
     def _bandwidth(self) -> float:
         return floor.bandwidth(self.device)
 
-    def describe(self) -> str:
+    def describe(self, *, floors: bool = True) -> str:
         on_gpu = self.device.type == "cuda"
         device = (
             torch.cuda.get_device_name(self.device) if on_gpu else f"CPU, {torch.get_num_threads()} threads"
         )
-        method = f"median of {self._repeats}; floors at {self._bandwidth / 1e9:,.0f} GB/s"
+        method = f"median of {self._repeats}"
+        if floors:
+            method += f"; floors at {self._bandwidth / 1e9:,.0f} GB/s"
         return f"{device}; {self._dtype_name}; torch {torch.__version__}; {method}"
 
     def run(self, name: str, workloads: Sequence[str]) -> Iterator[Result]:
@@ -83,7 +85,7 @@ class Suite:
         if self._with_transformers:
             from graphsafe.bench.peer import transformers_generate  # Its imports take seconds.
 
-            theirs = transformers_generate(checkpoint, self._dtype, self.device, dummy=name in SHAPES)
+            theirs = transformers_generate(checkpoint, self.dtype, self.device, dummy=name in SHAPES)
         for label in labels:
             workload = WORKLOADS[label]
             if (needed := workload.prompt_tokens + workload.new_tokens) > llm.max_model_len:
@@ -97,7 +99,7 @@ class Suite:
                 raise InputError(f"{name} gives logits that are not finite in {self._dtype_name}")
             least = peer = None
             if label == "latency":
-                least = floor.step_bytes(checkpoint, self._dtype, workload) / self._bandwidth * 1e3
+                least = floor.step_bytes(checkpoint, self.dtype, workload) / self._bandwidth * 1e3
             if theirs:
                 peer = self._median(f"transformers {label}", partial(workload.measure, theirs, prompts))
             yield Result(

@@ -1,17 +1,21 @@
 """`graphsafe bench`: time the standard workloads."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from graphsafe.bench.shapes import SHAPES
 from graphsafe.cli.options import Device, Dtype, Graphs
 from graphsafe.cli.terminal import note, show
-from graphsafe.errors import require_choice, require_integer
+from graphsafe.errors import InputError, require_choice, require_integer
 
 _WORKLOADS = ("latency", "throughput", "prefill", "startup")
+_CASES = ("call", "bert", "generate")
+_CONTENDERS = ("graphsafe", "eager", "bare graph", "torch.compile")
+_GRAPHED_COLUMNS = "{:<34} {:>10} {:>10} {:>11} {:>14}\n"
 _COLUMNS = "{:<16} {:<22} {:>10} {:>8} {:>13} {:>9} {:>10}\n"
 
 
@@ -25,6 +29,13 @@ def bench(
         list[str] | None, Option("--workload", "-w", help=f"{', '.join(_WORKLOADS)}. May be repeated.")
     ] = None,
     transformers: Annotated[bool, Option("--transformers", help="Time transformers' generate too.")] = False,
+    graphed: Annotated[
+        bool,
+        Option("--graphed", help=f"Time graphed and accelerate instead. Workloads: {', '.join(_CASES)}."),
+    ] = False,
+    compiled: Annotated[
+        bool, Option("--compile/--no-compile", help="With --graphed: time torch.compile.")
+    ] = True,
     repeats: Annotated[int, Option(help="Timed runs after the warm-up; the median is reported.")] = 3,
     device: Device = "auto",
     dtype: Dtype = "auto",
@@ -32,11 +43,18 @@ def bench(
     as_json: Annotated[bool, Option("--json", help="Print JSON Lines instead of a table.")] = False,
 ) -> None:
     """Measure speed through LLM.generate. By default a GPU runs every shape, and a CPU the smallest."""
-    workloads = [require_choice("--workload", name, _WORKLOADS) for name in workload or ()]
+    workloads = [
+        require_choice("--workload", name, _CASES if graphed else _WORKLOADS) for name in workload or ()
+    ]
     require_integer("--repeats", repeats, 1)
     from graphsafe.bench.suite import Suite
 
     suite = Suite(device, dtype, graphs, repeats, with_transformers=transformers)
+    if graphed:
+        if models or model:
+            raise InputError("--graphed brings its own models")
+        _bench_graphed(suite, workloads or _CASES, repeats, with_compile=compiled, as_json=as_json)
+        return
     on_gpu = suite.device.type == "cuda"
     names = [*(models or ()), *(model or ())] or list(SHAPES)[: None if on_gpu else 1]
     heading = _COLUMNS.format(
@@ -52,6 +70,21 @@ def bench(
             share, mebibytes = f"{result.replayed_share:.0%}", f"{result.graph_bytes / 2**20:.0f}"
             row = _COLUMNS.format(name, f"{result.workload}, {result.unit}", *cells, share, mebibytes)
             show(json.dumps(asdict(result)) + "\n" if as_json else row)
+
+
+def _bench_graphed(
+    suite: Any, cases: Sequence[str], repeats: int, *, with_compile: bool, as_json: bool
+) -> None:
+    from graphsafe.bench.runtime import RuntimeSuite
+
+    runtime = RuntimeSuite(suite.device, suite.dtype, repeats, with_compile=with_compile)
+    note(suite.describe(floors=False))
+    show("" if as_json else _GRAPHED_COLUMNS.format("workload", *_CONTENDERS))
+    for case in cases:
+        for row in runtime.run(case):
+            cells = (_figure(row.values.get(contender)) for contender in _CONTENDERS)
+            line = _GRAPHED_COLUMNS.format(f"{row.workload}, {row.unit}", *cells)
+            show(json.dumps(asdict(row)) + "\n" if as_json else line)
 
 
 def _figure(value: float | None) -> str:

@@ -18,7 +18,7 @@ _FOUND_SOMETHING = 1
 def check(
     context: Context, script: Annotated[Path, Argument(help="A Python file. What follows goes to it.")]
 ) -> int:
-    """Run a script, comparing each replay with an eager run. Exits with 1 on a hazard, or if the script fails."""
+    """Run a script, comparing each replay with an eager run. Exits with 1 on a hazard or an error."""
     _require_python(script)
     from graphsafe.runtime import checking
 
@@ -30,8 +30,12 @@ def check(
     stats = [function.stats() for function in called]
     hazards, verified = sum(len(it.fallbacks) for it in stats), sum(it.verified for it in stats)
     unverified = sum(it.unverified for it in stats)
-    summary = f"{_count(len(called), 'graphed function')}, {_count(verified, 'replay')} verified, {_count(hazards, 'hazard')}"
-    show(f"\n{summary}{f'; {unverified} not verified' if unverified else ''}\n")
+    counts = (
+        _count(len(called), "graphed function"),
+        f"{_count(verified, 'replay')} verified",
+        _count(hazards, "hazard"),
+    )
+    show(f"\n{', '.join(counts)}{f'; {unverified} not verified' if unverified else ''}\n")
     if not (verified or hazards):
         note("graphsafe: nothing was verified; a function replays from its second call with the same shapes")
     return _FOUND_SOMETHING if hazards or not finished else 0

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import inspect
 import threading
@@ -153,7 +152,9 @@ class Accelerator(Opaque):
             )
         elif kwargs.get("output_attentions", model.config.output_attentions):
             reason = "output_attentions asks for tensors that grow with every step"
-        elif not kwargs.get("return_dict", model.config.return_dict) or (mask is not None and getattr(mask, "ndim", 0) != 2):
+        elif not kwargs.get("return_dict", model.config.return_dict) or (
+            mask is not None and getattr(mask, "ndim", 0) != 2
+        ):
             reason = "this way of decoding passes a mask of its own, or asks for a tuple"
         else:
             return None
@@ -165,14 +166,15 @@ class Accelerator(Opaque):
         return "decoder_attention_mask" if self._model.config.is_encoder_decoder else "attention_mask"
 
     def _fixed_inputs(self, mirror: Mirror, kwargs: dict[str, Any]) -> dict[str, Any]:
-        fixed, (capacity, source_capacity, _) = {}, mirror.geometry
+        fixed: dict[str, Any] = {}
+        capacity, source_capacity, _ = mirror.geometry
         if (mask := kwargs.get(self._mask_name)) is not None:
             fixed[self._mask_name] = mirror.padded("mask", mask, capacity)
         if source_capacity:
             encoded = kwargs["encoder_outputs"]
             states = mirror.padded("source", encoded[0], source_capacity)
             fixed["encoder_outputs"] = (
-                type(encoded)(last_hidden_state=states) if dataclasses.is_dataclass(encoded) else (states,)
+                (states,) if type(encoded) is tuple else type(encoded)(last_hidden_state=states)
             )
             if self._pads_source:
                 mask = kwargs.get("attention_mask")
@@ -184,11 +186,12 @@ class Accelerator(Opaque):
 def accelerate(model: Model, **options: Any) -> Model:
     """Have a transformers model's own `generate` replay its decode steps. The options are `graphed`'s.
 
-    It changes the model and returns it. `model.graphsafe` has `stats()`, `explain()`, `clear()` and `remove()`.
+    It returns the model, whose `graphsafe` attribute has `stats()`, `explain()`, `clear()` and `remove()`.
     """
     if not isinstance(model, torch.nn.Module) or not isinstance(model, GenerationMixin):
         raise InputError(
-            f"accelerate needs a transformers model that can generate, not a {type(model).__name__}; graphed takes any module"
+            f"accelerate needs a transformers model that can generate, not a {type(model).__name__}; "
+            "graphed takes any module"
         )
     if refused := [name for name in options if name in _REFUSED_OPTIONS]:
         raise InputError(f"accelerate chooses {refused[0]} itself")

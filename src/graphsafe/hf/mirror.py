@@ -64,7 +64,7 @@ def cannot_mirror(cache: Any) -> str | None:
     halves = type(cache) is cache_utils.EncoderDecoderCache
     for part in (cache.self_attention_cache, cache.cross_attention_cache) if halves else (cache,):
         if type(part) is not cache_utils.DynamicCache or part.offloading:
-            return f"the cache is {'an offloaded' if getattr(part, 'offloading', False) else 'a'} {type(part).__name__}"
+            return f"the cache is a {type(part).__name__}{' that offloads' * getattr(part, 'offloading', 0)}"
         for layer in part.layers:
             plain = type(layer) in (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
             if not plain or getattr(layer, "record_past", False):

@@ -62,7 +62,7 @@ class _Rule(NamedTuple):
 
 class Padder:
     def __init__(self, buckets: object, signature: Signature, static: Places) -> None:
-        listed = buckets if isinstance(buckets, (list, tuple)) else [buckets]
+        listed: Any = buckets if isinstance(buckets, (list, tuple)) else [buckets]
         if not listed or not all(isinstance(it, Bucket) for it in listed):
             raise InputError(f"buckets must be one {_FORM} or a list of them, not {brief(buckets)}")
         self.buckets: list[Bucket] = list(listed)

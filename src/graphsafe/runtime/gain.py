@@ -54,11 +54,12 @@ class Stopwatch:
         replay = statistics.median(
             guards + max(host, _between(events)) for guards, host, events in self._replays
         )
+        took = f"a replay of the latest graph takes {_duration(replay)}"
         if self.eager is None:
-            return f"a replay of the latest graph takes {_duration(replay)}; {hint}"
+            return f"{took}; {hint}"
         ratio = self.eager / replay
         verdict = f"{ratio:.1f}x" if ratio >= _WORTHWHILE else f"none, {ratio:.2f}x [H30]"
-        return f"{verdict}: a replay of the latest graph takes {_duration(replay)}, an eager call {_duration(self.eager)}"
+        return f"{verdict}: {took}, an eager call {_duration(self.eager)}"
 
 
 def _event(device: torch.device) -> torch.cuda.Event:

@@ -1,14 +1,15 @@
 """Snapshots of the Python state that a call can reach.
 
 A snapshot is two things. Its facts describe values and storage, and decide whether two states are
-the same. Its watch lists hold every container that was opened, and prove in a few C loops that
-nothing has been touched, so the facts are seldom rebuilt.
+the same. Its watchlist holds every container that was opened, and proves quickly that nothing has
+been touched, so the facts are seldom rebuilt.
 """
 
 from __future__ import annotations
 
 import contextvars
 import functools
+import gc
 import operator
 import pickle
 import sys
@@ -16,9 +17,8 @@ import threading
 import types
 import weakref
 from collections import OrderedDict, deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from itertools import chain, zip_longest
-from operator import attrgetter, is_
+from collections.abc import Callable, Collection, Iterable, Iterator
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import torch
@@ -28,10 +28,10 @@ from graphsafe.runtime.memory import Layout
 from graphsafe.runtime.source import is_library
 from graphsafe.runtime.structure import constant
 from graphsafe.runtime.undo import Undo
+from graphsafe.runtime.watchlist import MISSING, Watchlist
 
 MAX_VALUES = 500_000
 _MAX_BUFFER_BYTES = 1 << 20
-_MISSING = object()
 # These keep caches and counters of their own, which say nothing about the computation.
 _PLUMBING = tuple(
     f"{name}."
@@ -40,10 +40,7 @@ _PLUMBING = tuple(
 )  # fmt: skip
 _NUMPY_RANDOM = {f"numpy.random.{name}" for name in ("_generator", "mtrand")}
 _MAPPINGS: tuple[Any, ...] = (OrderedDict, dict, types.MappingProxyType)
-_PLAIN_CONTAINERS = (dict, OrderedDict, list, set, deque)
 _MAX_CHANGES = 8
-_ADDRESS = torch.Tensor.data_ptr
-_TENSOR_FIELDS = attrgetter("shape", "dtype", "requires_grad")
 
 # A root's name, or (parent, separator, key). Spelt out only when it is reported.
 Path = Any
@@ -88,17 +85,9 @@ class Snapshot:
         self._globals: dict[tuple[int, str], dict[str, Any]] = {}
         self._names: dict[str, None] = {}
         self._held_modules: list[types.ModuleType] = []
-        self._empty: list[Collection[object]] = []
-        self._containers: list[Collection[object]] = []
-        self._sizes: list[int] = []
-        self._contents: list[object] = []
-        self._probes: list[tuple[Callable[[], object], object]] = []
-        self._readings: list[tuple[Callable[[], object], object]] = []
-        self._tensors: list[torch.Tensor] = []
         self._tensor_paths: list[Path] = []
-        self._addresses: list[int] = []
-        self._layouts: list[object] = []
-        self._same_layouts: Callable[..., bool] | None = None
+        self._watch = Watchlist()
+        self.untouched, self.surely_changed = self._watch.untouched, self._watch.replaced_a_plain_value
         self._drain()
 
     def watch_globals(self, namespace: dict[str, Any], names: Collection[str]) -> None:
@@ -108,29 +97,6 @@ class Snapshot:
         self._watch_names([namespace, *_user_namespaces(imported)], names)
         self._names.update(dict.fromkeys(names))
         self._watch_names(_user_namespaces(self._held_modules), self._names)
-
-    def untouched(self) -> bool:
-        if any(self._empty) or list(map(len, self._containers)) != self._sizes:
-            return False
-        if not all(map(is_, chain.from_iterable(self._containers), self._contents)):
-            return False
-        for read, value in self._probes:
-            if read() is not value:
-                return False
-        for read, value in self._readings:
-            if read() != value:
-                return False
-        return not self._tensors or self._tensors_untouched()
-
-    def surely_changed(self) -> bool:
-        """True if a plain value was replaced by a different one, which needs no new walk to see."""
-        if list(map(len, self._containers)) != self._sizes:
-            return False
-        pairs = chain(
-            zip(self._contents, chain.from_iterable(self._containers), strict=False),
-            ((value, read()) for read, value in self._probes),
-        )
-        return any(old is not new and constant(old) not in (None, constant(new)) for old, new in pairs)
 
     def retake(self, roots: Roots, ignored: frozenset[str] | None = None) -> Snapshot:
         ignored = self.ignored if ignored is None else ignored
@@ -152,23 +118,14 @@ class Snapshot:
                     found.append(_changed_attribute(path or their_path, mine, theirs))
         return [_spell(path) for path in found]
 
-    def _tensors_untouched(self) -> bool:
-        tensors = self._tensors
-        if list(map(_ADDRESS, tensors)) != self._addresses:
-            return False
-        if self._same_layouts and self._same_layouts(*tensors):
-            return True
-        if list(map(_layout, tensors)) != self._layouts:
-            return False
-        self._same_layouts = private.layout_check(tensors)
-        return True
-
     def writable_tensors(self, arguments: Iterable[torch.Tensor]) -> list[torch.Tensor]:
         """What native code might write. Parameters are left out: there would be no room to save them."""
-        return [it for it in (*arguments, *self._tensors) if not isinstance(it, torch.nn.Parameter)]
+        return [it for it in (*arguments, *self._watch.tensors) if not isinstance(it, torch.nn.Parameter)]
 
     def named_tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
-        return ((_spell(path).path, it) for path, it in zip(self._tensor_paths, self._tensors, strict=True))
+        return (
+            (_spell(path).path, it) for path, it in zip(self._tensor_paths, self._watch.tensors, strict=True)
+        )
 
     def number_of(self, value: object) -> int | None:
         """The place of an object in `objects`, which is the same in every equal snapshot."""
@@ -185,13 +142,13 @@ class Snapshot:
     def _watch_global(self, namespace: dict[str, Any], name: str) -> None:
         if (id(namespace), name) not in self._globals:
             self._globals[id(namespace), name] = namespace
-            read = functools.partial(namespace.get, name, _MISSING)
-            self._probe(
-                name,
-                read,
-                functools.partial(namespace.__setitem__, name),
-                by_identity=isinstance(read(), types.ModuleType),
-            )
+            value = namespace.get(name, MISSING)
+            self._watch.name(namespace, name)
+            self._pending.append((name, id(value) if isinstance(value, types.ModuleType) else value))
+            if self._undo and value is not MISSING:
+                self._undo.note_variable(
+                    functools.partial(namespace.get, name), functools.partial(namespace.__setitem__, name)
+                )
             self._drain()
 
     def _drain(self) -> None:
@@ -230,7 +187,7 @@ class Snapshot:
         elif kind is threading.Event:
             self._probe(path, value.is_set)
         elif kind.__module__ in _NUMPY_RANDOM and not issubclass(kind, dict):
-            return (id(value), self._read(functools.partial(_numpy_state, value)))
+            return (id(value), self._watch.equal_value(functools.partial(_numpy_state, value)))
         if not self._opens(kind):
             return id(value)
         contents = self._visit_contents(path, value)
@@ -252,17 +209,14 @@ class Snapshot:
             return (id(tensor), type(tensor), names)
         storage = tensor.untyped_storage()
         self.storages[storage.data_ptr()] = storage
-        self._tensors.append(tensor)
+        self._watch.tensor(tensor)
         self._tensor_paths.append(path)
-        self._addresses.append(tensor.data_ptr())
-        self._layouts.append(_layout(tensor))
-        self._same_layouts = None
         return (tensor.data_ptr(), Layout.of(tensor), tensor.requires_grad, names)
 
     def _visit_class(self, path: Path, kind: type) -> object:
         if not is_library(kind.__module__):
             members = vars(kind)
-            self._watch(members.values())
+            self._watch.values(gc.get_referents(members)[0], members.values())
             kept = [item for item in members.items() if not item[0].startswith("__") or callable(item[1])]
             self._follow(kind.__name__, ".", kept)
             self._pending += [(path, base) for base in kind.__bases__]
@@ -286,14 +240,14 @@ class Snapshot:
             self._undo.note_container(value)
         if base := next((base for base in _MAPPINGS if issubclass(kind, base)), None):
             keys = base.keys(value)
-            self._watch(value if kind in _PLAIN_CONTAINERS else keys)
+            self._watch.items(value if kind in (dict, OrderedDict) else keys)
             if keys:
-                self._watch(base.values(value))
+                self._watch.values(value, base.values(value))
                 self._pending.append((path, tuple(keys)))
                 self._follow(path, "[", base.items(value))
             return len(keys)
         if issubclass(kind, (list, tuple, deque, set, frozenset)):
-            self._watch(value)
+            self._watch.items(value)
             self._follow(path, "[", enumerate(value))
             return len(value)
         if issubclass(kind, functools.partial):
@@ -302,12 +256,12 @@ class Snapshot:
         if kind is property:
             self._pending.append((path, value.fget))
         elif kind is contextvars.ContextVar:
-            self._probe(path, functools.partial(value.get, _MISSING))
+            self._probe(path, functools.partial(value.get, MISSING))
         elif kind is types.BuiltinMethodType and isinstance(value.__self__, (torch.Tensor, list, dict)):
             self._pending.append((path, value.__self__))
         elif (size := _buffer_bytes(value)) is not None:
             if size <= _MAX_BUFFER_BYTES:
-                return self._read(functools.partial(_buffer_contents, value))
+                return self._watch.equal_value(functools.partial(_buffer_contents, value))
             self.has_unguarded_array = True
         return None
 
@@ -322,21 +276,22 @@ class Snapshot:
             )
         if not is_library(kind.__module__):
             self._pending.append((path, kind))
-        if not kind.__dictoffset__:
+        if not kind.__dictoffset__ or kind is OrderedDict:
             return () if slots else None
-        attributes: Mapping[str, object] = object.__getattribute__(value, "__dict__")
+        attributes: dict[str, object] = object.__getattribute__(value, "__dict__")
         if self._undo:
             self._undo.note_container(attributes)
         if self.ignored and not issubclass(kind, torch.Tensor):
             return self._visit_some_attributes(path, attributes)
-        self._watch(attributes.values() if attributes else attributes)
+        self._watch.values(attributes, attributes.values())
         self._follow(path, ".", attributes.items())
         return tuple(attributes)
 
-    def _visit_some_attributes(self, path: Path, attributes: Mapping[str, object]) -> tuple[str, ...]:
+    def _visit_some_attributes(self, path: Path, attributes: dict[str, object]) -> tuple[str, ...]:
         names = tuple(name for name in attributes if name not in self.ignored)
-        self._read(functools.partial(operator.sub, attributes.keys(), self.ignored))
-        self._watch(_Some(attributes, names))
+        self._watch.equal_value(functools.partial(operator.sub, attributes.keys(), self.ignored))
+        for name in names:
+            self._watch.name(attributes, name)
         self._follow(path, ".", [(name, attributes[name]) for name in names])
         return names
 
@@ -346,49 +301,13 @@ class Snapshot:
             if len(self._pending) > MAX_VALUES:
                 break
 
-    def _watch(self, container: Collection[object]) -> None:
-        if type(container) in _PLAIN_CONTAINERS and not container:
-            self._empty.append(
-                container
-            )  # Most of a module's dictionaries are, and this test is the fastest.
-            return
-        self._containers.append(container)
-        self._sizes.append(len(container))
-        self._contents.extend(container)
-
-    def _read(self, read: Callable[[], object]) -> object:
-        self._readings.append((read, value := read()))
-        return value
-
     def _probe(
-        self,
-        path: Path,
-        read: Callable[[], object],
-        write: Callable[[object], None] | None = None,
-        *,
-        by_identity: bool = False,
+        self, path: Path, read: Callable[[], object], write: Callable[[object], None] | None = None
     ) -> None:
-        value = read()
-        if self._undo and write and value is not _MISSING:
+        value = self._watch.same_object(read)
+        self._pending.append((path, value))
+        if self._undo and write and value is not MISSING:
             self._undo.note_variable(read, write)
-        self._probes.append((read, value))
-        self._pending.append((path, id(value) if by_identity else value))
-
-
-class _Some(Collection[object]):
-    """The values of some of an object's attributes."""
-
-    def __init__(self, attributes: Mapping[str, object], names: tuple[str, ...]) -> None:
-        self._read, self._names = attributes.get, names
-
-    def __len__(self) -> int:
-        return len(self._names)
-
-    def __iter__(self) -> Iterator[object]:
-        return map(self._read, self._names)
-
-    def __contains__(self, value: object) -> bool:
-        return any(value is it for it in self)
 
 
 def _user_namespaces(values: Iterable[object]) -> list[dict[str, Any]]:
@@ -396,22 +315,18 @@ def _user_namespaces(values: Iterable[object]) -> list[dict[str, Any]]:
     return [space for space in spaces if not is_library(space.get("__name__"))]
 
 
-def _layout(tensor: torch.Tensor) -> object:
-    return tensor.stride(), _TENSOR_FIELDS(tensor)
-
-
 def _cell_contents(cell: types.CellType) -> object:
     try:
         return cell.cell_contents
     except ValueError:
-        return _MISSING
+        return MISSING
 
 
 def _slot_contents(slot: types.MemberDescriptorType, owner: object) -> object:
     try:
         return slot.__get__(owner)
     except AttributeError:
-        return _MISSING
+        return MISSING
 
 
 def _buffer_bytes(value: Any) -> int | None:

@@ -142,7 +142,9 @@ def watch(listener: Listener, function: Callable[..., Any], args: Any, kwargs: A
         try:
             sys.setprofile(None)  # Runs the hook one last time, where Ctrl-C can still land.
         finally:
-            gc.callbacks[:] = [it for it in gc.callbacks if it is not first and it is not last]
+            if first in gc.callbacks:
+                gc.callbacks.remove(first)
+                gc.callbacks.remove(last)
             if hasattr(previous, "enable"):  # cProfile's hook is not a Python function.
                 previous.enable()
             else:

@@ -130,7 +130,7 @@ def _unary(name: str) -> Callable[[Number], Number]:
 
 def _reading(name: str) -> Callable[..., Any]:
     def method(self: Number, *rest: Any) -> Any:
-        value = self.exact.item()
+        value: Any = self.exact.item()
         return operator.index(value) if name == "index" else getattr(value, f"__{name}__")(*rest)
 
     return method

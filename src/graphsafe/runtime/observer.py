@@ -29,6 +29,8 @@ from graphsafe.runtime.source import Location, is_inside, user_line
 from graphsafe.runtime.stream_order import Access, StreamOrder
 from graphsafe.runtime.tape import Operation, Place, Tape
 
+_CAST = torch.ops.aten._to_copy.default
+
 
 class _Current(threading.local):
     observer: Observer | None = None
@@ -75,6 +77,7 @@ class Observer(OperatorMode):
         self.in_section = False
         self.streams = StreamOrder(None)
         self._homes: list[int] = []
+        self._records_gradients = torch.is_grad_enabled()
 
     def run(self, function: Callable[..., Any], call: Call) -> Any:
         """Observation and capture must do the same work, so both run under these conditions."""
@@ -82,15 +85,16 @@ class Observer(OperatorMode):
         compiled.intercept(_wants_compiled, _run_compiled)
         if torch.cuda.is_initialized():
             self._homes = [*map(private.raw_current_stream, range(torch.cuda.device_count()))]
-        depth, caching_casts = private.mode_depth(), torch.is_autocast_cache_enabled()
+        depth = private.mode_depth()
         try:
-            torch.set_autocast_cache_enabled(False)  # A cached cast of a weight would never be redone.
+            # A cached cast of a weight would never be redone. Switching the cache off makes Dynamo recompile.
+            torch.clear_autocast_cache()
             current.observer, private.capture_answer.yes = self, True
             with private.uploads_visible(), _CONVERSIONS.applied(), self:
                 result = interpreter.watch(self, function, call.args, call.kwargs)
         finally:
             current.observer, private.capture_answer.yes = None, False
-            torch.set_autocast_cache_enabled(caching_casts)
+            torch.clear_autocast_cache()
             private.pop_modes_to(depth)
         for fallback in self.streams.unjoined():
             self.hazard(fallback)
@@ -160,14 +164,18 @@ class Observer(OperatorMode):
         """Run Python that will run in every call, and so may do anything."""
         busy, self.busy, self.in_section, private.capture_answer.yes = self.busy, False, True, False
         try:
+            torch.clear_autocast_cache()
             return function()
         finally:
+            torch.clear_autocast_cache()
             self.busy, self.in_section, private.capture_answer.yes = busy, False, True
 
     def dispatch(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if isinstance(operator, private.Operator):
             self.groups += [group for group in groups_of(operator, args) if group not in self.groups]
-        found = None if self.in_section else hazard_of(operator, args, kwargs)
+        # Autocast turns gradients on to make the casts that it caches.
+        cached_cast = operator is _CAST and not self._records_gradients and torch.is_grad_enabled()
+        found = None if self.in_section or cached_cast else hazard_of(operator, args, kwargs)
         if found:
             self.hazard(Fallback(*found, *user_line()))
         if found or self.in_section or not self.logging:

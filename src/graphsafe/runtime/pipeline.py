@@ -68,7 +68,7 @@ class Pipeline:
                 return None
             call = padded.call
         route = router.choose(call, own_key)
-        return route and Plan(route, call, padded, args, kwargs, started)
+        return None if route is None else Plan(route, call, padded, args, kwargs, started)
 
     def execute(self, plan: Plan) -> Any:
         result = self.router.run(plan.route, plan.call, plan.started)

@@ -13,7 +13,7 @@ _REMEDIES = {
     "H3": "call the function once before graphing it",
     "H4": _IN_A_SECTION,
     "H6": _IN_A_SECTION,
-    "H7": "fork from the current stream and join it again inside the function, and wait for older work outside",
+    "H7": "fork from the current stream and join it again; wait for older work before the call",
     "H8": f"register native code with torch.library and launch it on the current stream, or {_IN_A_SECTION}",
     "H9": "pass it as a tensor, or name a scalar argument in data=",
     "H10": "name what the function depends on in key=",

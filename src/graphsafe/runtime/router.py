@@ -20,6 +20,7 @@ from graphsafe.runtime.options import Options, override
 from graphsafe.runtime.ranks import LateVote, Ranks, Stand
 from graphsafe.runtime.report import Fallback, GraphStats
 from graphsafe.runtime.section import SectionError
+from graphsafe.runtime.shortcut import Shortcut
 from graphsafe.runtime.source import definition
 from graphsafe.runtime.trace import Trace
 from graphsafe.runtime.variant import Variant, all_roots
@@ -27,6 +28,8 @@ from graphsafe.runtime.variant import Variant, all_roots
 Route = Variant | Misses  # Replay or capture the one, observe for the other.
 _CAPTURE_TRIES = 2  # A failure may be another thread's doing, or memory that is free again.
 _MAX_RECORDS = 256
+_STREAK = 2  # Replays of one graph in a row, before a shortcut to it is worth making.
+NO_SHORTCUT = object()
 
 
 class Router:
@@ -48,6 +51,9 @@ class Router:
         self._options, self._voted = options, False
         self._admission = Admission(names, self.home, strict=options.strict)
         self._loans = Loans() if options.borrow else None
+        self.shortcut: Shortcut | None = None
+        self._streak, self._latest_key = 0, object()
+        self._is_plain = function is original and options.key is None and options.buckets is None
         self._fallbacks: dict[Fallback, None] = {}
 
     def stats(self) -> GraphStats:
@@ -68,10 +74,26 @@ class Router:
     def clear(self) -> None:
         self.cache.clear()
         self._admission.clear()
-        self.last_trace = None
+        self.last_trace = self.shortcut = None
+
+    def take_shortcut(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The result of a replay, or `NO_SHORTCUT`."""
+        shortcut = self.shortcut
+        call = shortcut.match(args, kwargs, getattr(self.original, "training", None)) if shortcut else None
+        if shortcut is None or call is None:
+            return NO_SHORTCUT
+        variant = shortcut.variant
+        assert variant.graph is not None
+        self.replays += 1
+        variant.last_used = self.replays + self.eager_calls
+        try:
+            return variant.graph.replay(call, variant.state, self._loans)
+        finally:
+            call.tensors = []
 
     def choose(self, call: Call, own_key: Hashable) -> Route | None:
         """How to run this call, or None to run it eagerly and unobserved."""
+        self.shortcut = None
         if self.ranks.ballots:
             self._voted = False
             if self.ranks.drop_destroyed():
@@ -115,6 +137,10 @@ class Router:
             return self._replay_with_sections(route, call, started)
         if graph.stopwatch.wanted:
             return self._timed_replay(route, call, started)
+        self._streak = self._streak + 1 if route.key is self._latest_key else 0
+        self._latest_key = route.key
+        if self._streak >= _STREAK and self._is_plain and not route.trace.groups and Shortcut.suits(call):
+            self.shortcut, self._streak = Shortcut(route, call, getattr(self.original, "training", None)), 0
         return graph.replay(call, route.state, self._loans)
 
     def voting(self, stand: Stand) -> AbstractContextManager[object]:
@@ -266,7 +292,7 @@ class Router:
         return result
 
     def block(self, variant: Variant, blocker: Fallback) -> None:
-        variant.blocker = blocker
+        variant.blocker, self.shortcut = blocker, None
         self.record(blocker)
 
     def _after_failure(self, variant: Variant, call: Call, failure: Fallback) -> None:
@@ -297,7 +323,9 @@ class Router:
             self.block(variant, Fallback.of(error))
             raise
         if not variant.untouched(call) and (name := variant.difference(self.function, call)):
-            reason = f"an eager section changed `{name}`, which the code around it may read, in the middle of a replay"
+            reason = (
+                f"an eager section changed `{name}` during a replay, and the code around it may read that"
+            )
             self.block(variant, self.hazard("H12", reason, "use it only in sections, or keep it in a tensor"))
             assert variant.blocker is not None
             raise variant.blocker.error()

@@ -111,7 +111,8 @@ class Section(Routine):
         self.problem: Fallback | None = None
         function, args = request.function, request.args
         if request.made_in_call and isinstance(function, types.MethodType):
-            function, args = function.__func__, (function.__self__, *args)
+            args = (function.__self__, *args)
+            function = function.__func__
         held = {id(it) for it in call.generators}
         if not request.made_in_call or _stands_alone(function):
             held.add(id(function))
@@ -127,7 +128,7 @@ class Section(Routine):
         ]
         if None in self._sources:
             stranger = type(flattener.objects[self._sources.index(None)]).__name__
-            remedy = "define sections outside the function, and give them tensors, plain values and existing objects"
+            remedy = "define it outside the function, and give it tensors, values and existing objects"
             self._refuse(
                 "H12", f"needs a {stranger} that the call made, which a replay cannot rebuild", remedy
             )

@@ -59,7 +59,7 @@ class StreamOrder:
             for other, where, when, line in earlier:
                 meet = access.start < other.end and other.start < access.end
                 if meet and (access.writes or other.writes) and when > clock.get(where, 0):
-                    reason = f"this and {line.file}:{line.line} use the same memory on two streams, in no set order"
+                    reason = f"this and {line.file}:{line.line} race for the same memory on two streams"
                     found = Fallback("H21", reason, *location)
             earlier.append((access, stream, count, location))
         return found

@@ -102,7 +102,7 @@ class Variant:
 
     def untouched(self, call: Call) -> bool:
         """The quick test: the same objects as last time, and none of them changed."""
-        return all(map(is_, call.objects, self.objects)) and self._guard.untouched()
+        return (not call.objects or all(map(is_, call.objects, self.objects))) and self._guard.untouched()
 
     def surely_differs(self, call: Call) -> bool:
         return all(map(is_, call.objects, self.objects)) and self._guard.surely_changed()

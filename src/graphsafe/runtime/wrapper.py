@@ -16,6 +16,7 @@ from graphsafe.runtime.options import Options, override
 from graphsafe.runtime.pipeline import Pipeline
 from graphsafe.runtime.ranks import Stand
 from graphsafe.runtime.report import Fallback, GraphStats
+from graphsafe.runtime.router import NO_SHORTCUT
 from graphsafe.runtime.source import user_line
 from graphsafe.runtime.timing import measured_gain
 
@@ -50,10 +51,17 @@ class Graphed(Transparent):
         mode, pipeline = override(), self._pipeline
         with self._lock:
             routed = mode != "off" and not self._running
+            verifies = self._options.verify or mode == "verify" or _checked is not None
+            if (
+                routed
+                and not verifies
+                and (result := self._router.take_shortcut(args, kwargs)) is not NO_SHORTCUT
+            ):
+                return result
             if routed and (plan := pipeline.plan(args, kwargs)):
                 try:
                     self._running = True
-                    if self._options.verify or mode == "verify" or _checked is not None:
+                    if verifies:
                         return pipeline.execute_and_verify(plan, raising=_checked is None)
                     return pipeline.execute(plan)
                 finally:
@@ -79,8 +87,8 @@ class Graphed(Transparent):
     def explain(self, *, rerun: bool | None = None) -> str:
         """Counts, the measured gain, and every fallback with its line and remedy.
 
-        To measure the gain, the latest call is run eagerly a few times, once for each graph. By default that
-        is done only if it writes nothing; `rerun=True` saves and restores what it writes, and False never runs.
+        To measure the gain, the latest call is run eagerly a few times, once for each graph. By default
+        that is done only if it writes nothing. `rerun=True` restores what it writes, and False never runs it.
         """
         with self._lock:
             gain = measured_gain(
@@ -109,7 +117,7 @@ class Graphed(Transparent):
 
 @contextmanager
 def checking() -> Iterator[list[Graphed]]:
-    """Verify every replay, recording mismatches instead of raising. Yields the functions wrapped meanwhile."""
+    """Verify every replay, and only record mismatches. Yields the functions that are wrapped meanwhile."""
     global _checked
     before, _checked = _checked, []
     try:
