@@ -16,3 +16,13 @@ EXAMPLES = [
 def test_the_examples_run(code, capsys):
     exec(code, {"__name__": "example"})
     assert "assert" in code or capsys.readouterr().out.strip()
+
+
+def test_every_hazard_is_documented_and_names_a_test_that_exists():
+    sources = "".join(path.read_text() for path in ROOT.glob("tests/*/test_*.py"))
+    rows = re.findall(
+        r"^\| H(\d+) \|.*`(test_\w+)` \|$", (ROOT / "docs/testing.md").read_text(), re.MULTILINE
+    )
+    assert [name for _, name in rows if f"def {name}" not in sources] == []
+    described = re.findall(r"^\| H(\d+) ", (ROOT / "docs/hazards.md").read_text(), re.MULTILINE)
+    assert [number for number, _ in rows] == described == [str(number) for number in range(1, 31)]

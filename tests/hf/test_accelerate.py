@@ -10,6 +10,7 @@ import transformers
 from support.models import SMOLLM2, random_model
 
 from graphsafe import InputError, accelerate
+from graphsafe.hf import accelerator
 
 SIZES = {"hidden_size": 32, "num_attention_heads": 4, "num_hidden_layers": 2, "intermediate_size": 64}
 TOKENS = {"vocab_size": 90, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
@@ -90,8 +91,9 @@ def test_captures_are_bounded_over_100_requests(device, kind):
 
 
 @pytest.mark.parametrize("kind", ["llama", "mistral"])
-def test_a_returned_cache_is_the_callers_own_and_can_be_continued(device, kind):
+def test_a_returned_cache_is_the_callers_own_and_can_be_continued(device, kind, monkeypatch):
     ours, theirs = pair(kind, device, strict=True, verify=True)
+    monkeypatch.setattr(accelerator, "_MAX_HEADROOM", 1)
     first = check(ours, theirs, prompt(kind, device, 120), 12)  # It outgrows its first buffers.
     check(ours, theirs, prompt(kind, device, 200))
     caches = [output.past_key_values for output in first]
@@ -124,6 +126,26 @@ def test_other_ways_to_generate(device, options):
     stats = ours.graphsafe.stats()
     assert (stats.captures <= 2, stats.replays > 0) == (True, options.get("use_cache", True))
     assert not hasattr(ours, "_compiled_call")
+
+
+@pytest.mark.parametrize("kind", ["llama", "t5"])
+def test_running_ahead_leaves_no_trace_in_tokens_draws_or_streams(device, kind):
+    class Streamer(list):
+        put = list.append
+
+        def end(self):
+            self.append(None)
+
+    (ours, theirs), inputs, outcomes = pair(kind, device, strict=True), prompt(kind, device, 5), []
+    options = {"do_sample": True, "top_k": 0, "max_new_tokens": 60, "eos_token_id": list(range(2, 20))}
+    for model in (ours, theirs):
+        torch.manual_seed(0)
+        streamer = Streamer()
+        answers = [model.generate(**inputs, **options, streamer=streamer).tolist() for _ in range(6)]
+        outcomes.append((answers, [it if it is None else it.tolist() for it in streamer]))
+    assert outcomes[0] == outcomes[1]
+    needed = sum(len(answer[0]) - (5 if kind == "llama" else 1) - 1 for answer in answers)
+    assert ours.graphsafe.stats().calls == needed + (6 if device == "cuda" else 0)
 
 
 def test_what_has_no_fixed_shape_falls_back_by_name(device):

@@ -170,8 +170,9 @@ def test_a_mask_that_torch_inspects_in_c_is_a_host_read(device):
     assert blamed(step)[0] == "H1"
 
 
-def test_a_tensor_from_beyond_the_guards_that_changes_is_noticed(device):
+@pytest.mark.parametrize("use", [torch.add, lambda x, fed: fed, lambda x, fed: fed[:1]])
+def test_a_tensor_from_beyond_the_guards_that_changes_is_noticed(device, use):
     feed = iter([torch.full((1,), value, device=device) for value in range(5)])
-    step = graphed(lambda x: x + next(feed))
+    step = graphed(lambda x: use(x, next(feed)))
     assert [step(torch.zeros(1, device=device)).item() for _ in range(5)] == [0, 1, 2, 3, 4]
     assert blamed(step)[0] == "H13"

@@ -47,6 +47,7 @@ CONSTANTS = {
     "assignment to a slice": assign(lambda y: slice(1, 3), 7),
     "assignment through a list": assign(lambda y: [0, 2], 1.0),
     "assignment through a mask": assign(lambda y: y > 0, 0.0),
+    "masked_fill": lambda x: x.masked_fill(x > 0, torch.tensor(-math.inf, device=x.device)),
     "where": lambda x: torch.where(x > 0, x, torch.tensor(-1.0)),
     "array": lambda x: x + torch.from_numpy(TABLE[::-1].copy()).to(x.device) + torch.tensor(TABLE).to(x),
     "computed on the host": lambda x: x * torch.exp(torch.arange(5) * -math.log(10)).to(x.device),
@@ -90,7 +91,7 @@ def test_arrays_that_are_not_constants_fall_back(device):
     for value in range(4):
         large[0], x = value, torch.full((2,), float(value), device=device)
         assert (reading(x)[0].item(), writing(x).item(), small[0]) == (2 * value, 2 * value, value)
-    assert (blamed(reading)[0], replays(writing)) == ("H2", 0)
+    assert blamed(reading)[0] == blamed(writing)[0] == "H2"
 
 
 @pytest.mark.parametrize("source", [np.random, np.random.default_rng(0), np.random.RandomState(0)])
@@ -179,3 +180,24 @@ def test_a_bare_graph_freezes_a_host_scalar():
     bare = bare_graph(lambda x: x * scale, torch.ones(1, device="cuda"))
     scale.fill_(5)
     assert bare(torch.ones(1, device="cuda")).item() == 1
+
+
+def test_a_staging_buffer_may_be_rewritten_as_soon_as_the_call_returns(device):
+    on_gpu, weight = device == "cuda", torch.ones(4096 if device == "cuda" else 4, 4, device=device)
+    staging = torch.zeros(4, pin_memory=on_gpu)
+
+    def function(host):
+        slow = (weight @ weight.T @ weight.new_ones(len(weight), len(weight))).sum() * 0
+        return host.to(device, non_blocking=True) + slow
+
+    def results(run):
+        found = [run(staging.fill_(value)).clone() for value in range(6)]
+        return [it[0].item() for it in found]
+
+    step = graphed(function, strict=True)
+    assert (results(step), replays(step)) == (list(range(6)), 5)
+    if on_gpu:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            result = function(staging)
+        assert results(lambda _: (graph.replay(), result)[1]) != list(range(6))

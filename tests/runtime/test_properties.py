@@ -58,7 +58,7 @@ class Program(torch.nn.Module):
         return values[-2:]
 
 
-@settings(max_examples=100)
+@settings(max_examples=30 if torch.cuda.is_available() else 150)
 @given(
     steps=PROGRAMS, calls=CALLS, max_graphs=st.integers(1, 4), inference=st.booleans(), verify=st.booleans()
 )

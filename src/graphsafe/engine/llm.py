@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import random
 from collections.abc import Generator, Mapping, Sequence
@@ -137,6 +138,7 @@ class LLM:
             self._loop.close()
             self._loop = None
             if self.device.type == "cuda":
+                gc.collect()  # Compiling a kernel can leave cycles that hold its arguments.
                 torch.cuda.empty_cache()
 
     def __enter__(self) -> Self:

@@ -15,16 +15,20 @@ from transformers import Cache, GenerationMixin
 from graphsafe.errors import InputError
 from graphsafe.hf.mirror import Mirror, cannot_mirror, geometry_of
 from graphsafe.hf.pool import Pool
+from graphsafe.hf.run_ahead import running_ahead
 from graphsafe.runtime import Fallback, GraphStats, Opaque, graphed
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 _MIRRORS_AT_ONCE = 2  # Guidance decodes two sequences in turn.
 _REFUSED_OPTIONS = ("static", "data", "buckets", "borrow", "late_captures")
+_CALLBACKS = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", "synced_gpus")
+_MAX_HEADROOM = 512  # Tokens. More would slow every step, for an answer that may end early.
 _FIXED_CACHES = ("static", "sliding_window", "hybrid", "hybrid_chunked")
 
 
 class _Generation(threading.local):
     mirrors: list[Mirror] | None = None  # None outside `generate`.
+    new_tokens: int | None = None
 
 
 class Accelerator(Opaque):
@@ -66,12 +70,23 @@ class Accelerator(Opaque):
         del self._model.graphsafe
 
     def generate(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        outer, self._generation.mirrors = self._generation.mirrors, []
+        generation, config = (
+            self._generation,
+            kwargs.get("generation_config") or self._model.generation_config,
+        )
+        outer = generation.mirrors, generation.new_tokens
+        # A spare step must not reach the caller's own code.
+        calls_back = len(args) > 1 or any(kwargs.get(name) for name in _CALLBACKS)
         try:
-            return self._generate(*args, **self._without_compiling(kwargs))
+            generation.mirrors, generation.new_tokens = (
+                [],
+                kwargs.get("max_new_tokens", config.max_new_tokens),
+            )
+            with running_ahead(not calls_back):
+                return self._generate(*args, **_without_compiling(kwargs, config))
         finally:
-            mirrors, self._generation.mirrors = self._generation.mirrors, outer
-            for mirror in mirrors:
+            mirrors, (generation.mirrors, generation.new_tokens) = generation.mirrors, outer
+            for mirror in mirrors or ():
                 self._pool.give_back(mirror)
 
     def forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -101,18 +116,6 @@ class Accelerator(Opaque):
             output["encoder_last_hidden_state"] = kwargs["encoder_outputs"][0]
         return output
 
-    def _without_compiling(self, kwargs: dict[str, Any]) -> dict[str, Any]:
-        """With a fixed cache on a GPU, `generate` would turn on torch.compile."""
-        config = kwargs.get("generation_config") or self._model.generation_config
-        if kwargs.get("cache_implementation", config.cache_implementation) in _FIXED_CACHES:
-            return {
-                **kwargs,
-                "cache_implementation": "dynamic",
-            }  # The same tokens, and no new graph each time.
-        if any(isinstance(value, Cache) and value.is_compileable for value in kwargs.values()):
-            return {**kwargs, "disable_compile": True}
-        return kwargs
-
     def _mirror_for(self, cache: Cache, kwargs: dict[str, Any]) -> Mirror | None:
         mirrors = self._generation.mirrors
         assert mirrors is not None
@@ -122,7 +125,10 @@ class Accelerator(Opaque):
         if obstacle := self._obstacle(cache, kwargs):
             self._step.decline(obstacle)
             return None
-        geometry = geometry_of(cache, pads_source=self._pads_source)
+        headroom = min(self._generation.new_tokens or 1, _MAX_HEADROOM)
+        if old:  # It was reordered or cropped, or it is full.
+            headroom = max(old.geometry.capacity - cache.get_seq_length(), 1)
+        geometry = geometry_of(cache, headroom, pads_source=self._pads_source)
         if old is None or old.geometry != geometry:
             done = [it for it in mirrors if it is old or it.owner is None]
             for mirror in done or mirrors[: 1 - _MIRRORS_AT_ONCE]:
@@ -181,6 +187,15 @@ class Accelerator(Opaque):
                 mask = encoded[0].new_ones(encoded[0].shape[:2], dtype=torch.long) if mask is None else mask
                 fixed["attention_mask"] = mirror.padded("source mask", mask, source_capacity)
         return fixed
+
+
+def _without_compiling(kwargs: dict[str, Any], config: Any) -> dict[str, Any]:
+    """With a fixed cache on a GPU, `generate` would turn on torch.compile."""
+    if kwargs.get("cache_implementation", config.cache_implementation) in _FIXED_CACHES:
+        return {**kwargs, "cache_implementation": "dynamic"}  # The same tokens, and no new graph each time.
+    if any(isinstance(value, Cache) and value.is_compileable for value in kwargs.values()):
+        return {**kwargs, "disable_compile": True}
+    return kwargs
 
 
 def accelerate(model: Model, **options: Any) -> Model:

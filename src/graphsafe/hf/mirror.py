@@ -78,7 +78,7 @@ def cannot_mirror(cache: Any) -> str | None:
     return None
 
 
-def geometry_of(cache: Any, *, pads_source: bool) -> Geometry:
+def geometry_of(cache: Any, headroom: int, *, pads_source: bool) -> Geometry:
     own, cross = layers_of(cache)
     source = cross[0].keys.shape[2] if cross else 0
     if cross and pads_source:
@@ -87,7 +87,7 @@ def geometry_of(cache: Any, *, pads_source: bool) -> Geometry:
         (*it.keys.shape[:2], it.keys.shape[3], it.values.shape[3], it.keys.dtype, it.keys.device)
         for it in (*own, *cross)
     )
-    return Geometry(_round_up(cache.get_seq_length() + 1, _MIN_TOKENS), source, tuple(shapes))
+    return Geometry(_round_up(cache.get_seq_length() + headroom, _MIN_TOKENS), source, tuple(shapes))
 
 
 class Mirror:

@@ -19,7 +19,7 @@ from graphsafe.runtime.loans import Loans
 from graphsafe.runtime.memory import storage_address
 from graphsafe.runtime.recorder import Escape, Recorder, capture_failed, escape_error, upload_literals
 from graphsafe.runtime.report import Fallback
-from graphsafe.runtime.results import Results, unrepeatable_part
+from graphsafe.runtime.results import Results, returned_tensors, unrepeatable_part
 from graphsafe.runtime.section import Binding
 from graphsafe.runtime.side_effects import side_effects
 from graphsafe.runtime.source import Location
@@ -141,6 +141,8 @@ class Capture:
         trace, tape = self._trace, recorder.tape
         if len(tape.operations) < len(trace.operations):
             recorder.hazard(Fallback("H13", "it did less than in its first call", *self._home))
+        if recorder.logging and not recorder.opaque:
+            tape.add_results(returned_tensors(result, captured, self._state))
         known = {0, *trace.touched, *self._state.storages, *map(storage_address, captured.tensors)}
         if not recorder.opaque and any(it.data_ptr() not in known for it in tape.externals.values()):
             reason = (

@@ -129,7 +129,10 @@ class FirstRun(Observer):
 
     def _trace(self, result: object) -> Trace:
         call, state, tape = self._call, self._state, self.tape
-        returned = {tape.buffer_of(tensor) for tensor in returned_tensors(result, call, state)}
+        results = returned_tensors(result, call, state)
+        if not (self.opaque or self.hazards):
+            tape.add_results(results)
+        returned = set(map(tape.buffer_of, results))
         arguments = set(map(storage_address, filter(private.is_plain, call.tensors)))
         device = self._device()
         blockers = [it for it in self.hazards if it.hazard != "H12"]
@@ -191,8 +194,18 @@ class FirstRun(Observer):
     def _array_hazards(self, returned: set[int | None]) -> Iterator[Fallback]:
         """A graph keeps a copy of the data that a tensor is built from."""
         shared, self._shared_arrays = self._shared_arrays, []
+        written = (
+            {
+                it.buffer
+                for op in self.tape.operations
+                for it in op.places()
+                if it.written or isinstance(op.operator, Section)
+            }
+            if shared
+            else set()
+        )
         for tensor, operation in shared:
-            if self.tape.buffer_of(tensor) in returned or Literal(tensor) != operation.args[0]:
+            if self.tape.buffer_of(tensor) in returned | written or Literal(tensor) != operation.args[0]:
                 yield Fallback(
                     "H2",
                     "this tensor shares an array's memory, and is changed or returned",

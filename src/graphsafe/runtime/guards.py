@@ -40,6 +40,12 @@ _PLUMBING = tuple(
 )  # fmt: skip
 _NUMPY_RANDOM = {f"numpy.random.{name}" for name in ("_generator", "mtrand")}
 _MAPPINGS: tuple[Any, ...] = (OrderedDict, dict, types.MappingProxyType)
+# Each module has these, so they would be most of the work. The flags of a hook come and go with it.
+_UNUSED_BY_FORWARD = {
+    "_backward_hooks", "_backward_pre_hooks", "_state_dict_hooks", "_state_dict_pre_hooks",
+    "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks", "_non_persistent_buffers_set",
+    "_forward_hooks_with_kwargs", "_forward_hooks_always_called", "_forward_pre_hooks_with_kwargs",
+}  # fmt: skip
 _MAX_CHANGES = 8
 
 # A root's name, or (parent, separator, key). Spelt out only when it is reported.
@@ -216,7 +222,7 @@ class Snapshot:
     def _visit_class(self, path: Path, kind: type) -> object:
         if not is_library(kind.__module__):
             members = vars(kind)
-            self._watch.values(gc.get_referents(members)[0], members.values())
+            self._watch.mapping(gc.get_referents(members)[0], members.keys(), members.values())
             kept = [item for item in members.items() if not item[0].startswith("__") or callable(item[1])]
             self._follow(kind.__name__, ".", kept)
             self._pending += [(path, base) for base in kind.__bases__]
@@ -240,9 +246,8 @@ class Snapshot:
             self._undo.note_container(value)
         if base := next((base for base in _MAPPINGS if issubclass(kind, base)), None):
             keys = base.keys(value)
-            self._watch.items(value if kind in (dict, OrderedDict) else keys)
+            self._watch.mapping(value, keys, base.values(value))
             if keys:
-                self._watch.values(value, base.values(value))
                 self._pending.append((path, tuple(keys)))
                 self._follow(path, "[", base.items(value))
             return len(keys)
@@ -283,8 +288,9 @@ class Snapshot:
             self._undo.note_container(attributes)
         if self.ignored and not issubclass(kind, torch.Tensor):
             return self._visit_some_attributes(path, attributes)
-        self._watch.values(attributes, attributes.values())
-        self._follow(path, ".", attributes.items())
+        self._watch.mapping(attributes, attributes.keys(), attributes.values())
+        unused = _UNUSED_BY_FORWARD if issubclass(kind, torch.nn.Module) else ()
+        self._follow(path, ".", [item for item in attributes.items() if item[0] not in unused])
         return tuple(attributes)
 
     def _visit_some_attributes(self, path: Path, attributes: dict[str, object]) -> tuple[str, ...]:

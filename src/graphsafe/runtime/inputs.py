@@ -7,6 +7,7 @@ from collections.abc import Collection
 import torch
 
 from graphsafe.runtime.call import Call
+from graphsafe.runtime.copies import loader
 from graphsafe.runtime.memory import allocate_like, copy_values, overlaps, storage_address
 
 
@@ -16,6 +17,7 @@ class Inputs:
         originals = [call.tensors[index] for index in copied]
         with torch.inference_mode(False), torch.no_grad():
             self._buffers = list(zip(copied, allocate_like(originals, overlaps(originals)), strict=True))
+        self._loaders = [(index, loader(buffer)) for index, buffer in self._buffers]
         self._written: list[tuple[int, torch.Tensor]] = []
         # A graph is tied to its generators, and callers often make a new one for each request.
         self._generators = {
@@ -40,8 +42,8 @@ class Inputs:
         return call.with_leaves(tensors, generators, call.objects)
 
     def load(self, call: Call) -> None:
-        for index, buffer in self._buffers:
-            copy_values(buffer, call.tensors[index])
+        for index, load in self._loaders:
+            load(call.tensors[index])
         for index, generator in self._generators.items():
             generator.set_state(call.generators[index].get_state())
 

@@ -103,6 +103,12 @@ def copies_of(tensors: Sequence[torch.Tensor], groups: Sequence[Group]) -> list[
     return copies
 
 
+def is_dense(tensor: torch.Tensor) -> bool:
+    """True if its values are exactly the bytes that it spans."""
+    plain = not (tensor.is_conj() or tensor.is_neg() or 0 in tensor.stride())
+    return plain and span_bytes(tensor) == tensor.nbytes
+
+
 def copy_values(target: torch.Tensor, source: torch.Tensor) -> None:
     """Copy between tensors of one layout. `copy_` alone refuses an expanded target."""
     strides = target.stride()

@@ -15,10 +15,12 @@ from graphsafe.runtime import compiled, interpreter, journal, private
 from graphsafe.runtime.call import Call
 from graphsafe.runtime.operator_mode import OperatorMode
 from graphsafe.runtime.operators import (
+    Kind,
     groups_of,
     hazard_of,
     hazard_of_operands,
     is_view,
+    kind_of,
     tensors_in,
     written_tensors,
 )
@@ -77,6 +79,7 @@ class Observer(OperatorMode):
         self.in_section = False
         self.streams = StreamOrder(None)
         self._homes: list[int] = []
+        self._in_use_on_forks: list[torch.Tensor] = []
         self._records_gradients = torch.is_grad_enabled()
 
     def run(self, function: Callable[..., Any], call: Call) -> Any:
@@ -96,6 +99,7 @@ class Observer(OperatorMode):
             current.observer, private.capture_answer.yes = None, False
             torch.clear_autocast_cache()
             private.pop_modes_to(depth)
+            self._in_use_on_forks.clear()
         for fallback in self.streams.unjoined():
             self.hazard(fallback)
         return result
@@ -126,6 +130,8 @@ class Observer(OperatorMode):
                 self.streams.record(event, name)
             else:
                 self._report(self.streams.wait(event, name, location))
+                if not any(self.streams.unjoined()):
+                    self._in_use_on_forks.clear()
 
     def mute(self, muted: bool) -> None:
         self.busy, private.capture_answer.yes = muted, not (muted or self.in_section)
@@ -178,13 +184,11 @@ class Observer(OperatorMode):
         found = None if self.in_section or cached_cast else hazard_of(operator, args, kwargs)
         if found:
             self.hazard(Fallback(*found, *user_line()))
-        if found or self.in_section or not self.logging:
+        if found or self.in_section or not self.logging or kind_of(operator) is Kind.VIEW:
             if isinstance(operator, private.Operator):
                 self.wrote(written_tensors(operator, args, kwargs))
             return operator(*args, **kwargs)
-        operation = self.tape.describe(operator, args, kwargs, user_line())
-        self._check_stream(operation)
-        return self.execute(operation, args, kwargs, operator)
+        return self._in_order(self.tape.describe(operator, args, kwargs, user_line()), args, kwargs, operator)
 
     def compiled_region(self, region: compiled.Region, inputs: list[Any]) -> Any:
         with self.unobserved():
@@ -198,8 +202,7 @@ class Observer(OperatorMode):
                 self.wrote(written)
                 return region(inputs)
             operation = self.tape.describe(region, [inputs], {}, location, written)
-            self._check_stream(operation)
-            return self.execute(operation, [inputs], {}, region)
+            return self._in_order(operation, [inputs], {}, region)
 
     def _check_joined(self, location: Location) -> None:
         """A graph can be cut only where all its work is on the caller's stream."""
@@ -218,17 +221,29 @@ class Observer(OperatorMode):
         stream = private.raw_current_stream(device) if stream is None else stream
         return None if stream == (self._homes[device] if self._homes else 0) else stream
 
-    def _check_stream(self, operation: Operation) -> None:
-        if not torch.cuda.is_initialized():
-            return
-        places = [place for place in operation.places() if place.layout.device.type == "cuda"]
-        target = places[0].layout.device if places else operation.kwargs.get("device")
-        if target is None or target.type != "cuda" or is_view(operation.operator):
-            return
-        stream = self._stream_on(torch.cuda.current_device() if target.index is None else target.index)
-        if stream is not None or self.streams.forked:
-            accesses = [_access(place) for place in places]
-            self._report(self.streams.run(stream, accesses, operation.location))
+    def _in_order(self, operation: Operation, args: Sequence[Any], kwargs: dict[str, Any], run: Any) -> Any:
+        """Execute it, and follow what it does on a stream that the function itself has forked."""
+        device = _cuda_device(operation) if torch.cuda.is_initialized() else None
+        stream = None if device is None else self._stream_on(device)
+        if device is None or (stream is None and not self.streams.forked):
+            return self.execute(operation, args, kwargs, run)
+        self._report(self.streams.run(stream, map(_access, operation.places()), operation.location))
+        result = self.execute(operation, args, kwargs, run)
+        made = [_access(place)._replace(writes=True) for _, place in operation.made]
+        self.streams.run(stream, made, operation.location)
+        if (
+            stream is not None
+        ):  # The allocator would hand a freed block to the next operator on its own stream.
+            self._in_use_on_forks += tensors_in([*args, *kwargs.values(), result])
+        return result
+
+
+def _cuda_device(operation: Operation) -> int | None:
+    devices = (*(place.layout.device for place in operation.places()), operation.kwargs.get("device"))
+    device = next((it for it in devices if it is not None and it.type == "cuda"), None)
+    if device is None or is_view(operation.operator):
+        return None
+    return torch.cuda.current_device() if device.index is None else device.index
 
 
 def _access(place: Place) -> Access:

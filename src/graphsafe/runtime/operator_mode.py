@@ -2,12 +2,14 @@
 
 from typing import Any
 
+import torch
+
 from graphsafe.runtime import private
-from graphsafe.runtime.operators import is_composite
+from graphsafe.runtime.operators import Kind, kind_of, without_host_read
 
 
 class OperatorMode(private.DispatchMode):
-    """Hears of each basic operator that the user's code calls."""
+    """Hears of each basic operator that the user's code calls, other than views."""
 
     busy = False  # While true, the code that runs is not the user's.
 
@@ -19,11 +21,14 @@ class OperatorMode(private.DispatchMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if self.busy or getattr(func, "namespace", None) in ("profiler", "prim"):
+        kind = kind_of(func)
+        if self.busy or kind is Kind.BOOKKEEPING or (kind is Kind.VIEW and not torch.is_grad_enabled()):
             return func(*args, **kwargs)
-        if isinstance(func, private.Operator) and is_composite(func):
+        if kind is Kind.COMPOSITE:
             # Inference mode delivers these whole, which would hide the reads and writes inside them.
-            return private.run_recipe(self, func, args, kwargs)
+            return private.run_under(self, private.recipe_of(func), args, kwargs)
+        if rewrite := without_host_read(func, args):
+            return private.run_under(self, rewrite, args, kwargs)
         self.busy = True
         try:
             return self.dispatch(func, args, kwargs)

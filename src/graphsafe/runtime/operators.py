@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import enum
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -24,10 +25,39 @@ _UNPAIRED = {
     "c10d::monitored_barrier_",
 }
 LIFT = torch.ops.aten.lift_fresh.default  # Announces a tensor that was just built from Python data.
+_MASKED_FILLS = (torch.ops.aten.masked_fill_.Tensor, torch.ops.aten.masked_fill.Tensor)
+_INDEX_FILLS = (torch.ops.aten.index_fill_.int_Tensor, torch.ops.aten.index_fill.int_Tensor)
 _LAYOUT_QUERIES = {"aten::_fused_sdp_choice", "aten::is_same_size", "aten::is_pinned"}
+_NOT_TENSORS = {int, float, bool, type(None)}
 _MASKS = (torch.bool, torch.uint8)
 
-is_composite = cache(private.is_composite)
+
+class Kind(enum.Enum):
+    COMPOSITE = enum.auto()  # A recipe of other operators.
+    VIEW = enum.auto()  # The layouts in a log say all that it does.
+    BOOKKEEPING = enum.auto()
+    OTHER = enum.auto()
+
+
+_KINDS: dict[int, tuple[Kind, object]] = {}  # By id, since an operator's hash is written in Python.
+
+
+def kind_of(operator: object) -> Kind:
+    known = _KINDS.get(id(operator))
+    if known is None:
+        known = _KINDS[id(operator)] = _classify(operator), operator
+    return known[0]
+
+
+def _classify(operator: object) -> Kind:
+    if getattr(operator, "namespace", None) in ("profiler", "prim"):
+        return Kind.BOOKKEEPING
+    if not isinstance(operator, private.Operator):
+        return Kind.OTHER
+    if private.is_composite(operator):
+        return Kind.COMPOSITE
+    logged = operator in (LIFT, torch.ops.aten.as_strided.default)
+    return Kind.VIEW if is_view(operator) and not logged else Kind.OTHER
 
 
 class Routine:
@@ -40,9 +70,12 @@ class Routine:
 def tensors_in(value: object) -> list[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         return [value]
-    if isinstance(value, (list, tuple)):
-        return [tensor for item in value for tensor in tensors_in(item)]
-    return []
+    found = []
+    for item in value if isinstance(value, (list, tuple)) else ():
+        if type(item) in _NOT_TENSORS:
+            continue
+        found += [item] if type(item) is torch.Tensor else tensors_in(item)
+    return found
 
 
 @cache
@@ -80,6 +113,18 @@ def draws(operator: Any) -> bool:
     return torch.Tag.nondeterministic_seeded in operator.tags
 
 
+def without_host_read(operator: Any, args: Sequence[Any]) -> Callable[..., torch.Tensor] | None:
+    """On a GPU, `masked_fill` reads a tensor's value on the host. This gives the same bits without."""
+    if operator not in _MASKED_FILLS or not args[2].is_cuda or args[2].ndim:
+        return None
+
+    def fill(x: torch.Tensor, mask: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+        filled = torch.where(mask, value.to(x.dtype), x)
+        return x.copy_(filled) if operator is _MASKED_FILLS[0] else filled.contiguous()
+
+    return fill
+
+
 def may_upload(operator: Any) -> bool:
     """True if it copies host tensors among its arguments to the device. Others take their values."""
     return operator.namespace == "aten" and private.schema(operator).name in _UPLOADING
@@ -105,7 +150,7 @@ def hazard_of(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
     name = private.schema(operator).name
     if operator.namespace == "c10d":
         return ("H29", f"{operator} makes the host wait for another rank") if name in _UNPAIRED else None
-    if _returns_host_value(operator):
+    if _returns_host_value(operator) or (operator in _INDEX_FILLS and args[3].is_cuda):
         return "H1", f"{operator} reads a tensor's value on the host"
     if _has_dynamic_shape(name, operator, args, kwargs):
         return "H1", f"{operator} works on a number of elements that depends on the data"

@@ -1,5 +1,6 @@
 """Every use of torch's private interface, so that a new torch release has one file to break."""
 
+import functools
 import re
 import sys
 import threading
@@ -17,6 +18,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 Operator = OpOverload
 _C: Any = torch._C
 _COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
+# A number that changes whenever a dictionary does. From Python 3.13, attribute stores can go round it.
+dict_version: Any = _C._dynamo.guards.dict_version if sys.version_info < (3, 13) else None
 _ANSWER_LOCK = threading.Lock()
 
 
@@ -113,12 +116,16 @@ def is_composite(operator: Operator) -> bool:
     return has(name, _COMPOSITE) and not any(has(name, key) for key in ("CPU", "CUDA"))
 
 
-def run_recipe(mode: DispatchMode, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Run a composite's C++ recipe under the mode. `decompose` may pick one that rounds otherwise."""
+def recipe_of(operator: Operator) -> Callable[..., Any]:
+    """A composite's C++ recipe. `decompose` may pick one that rounds otherwise."""
+    return functools.partial(operator._op_dk, _COMPOSITE)
+
+
+def run_under(mode: DispatchMode, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     depth = mode_depth()
     try:
         _C._push_on_torch_dispatch_stack(mode)
-        return operator._op_dk(_COMPOSITE, *args, **kwargs)
+        return function(*args, **kwargs)
     finally:
         pop_modes_to(depth)
 
@@ -177,7 +184,7 @@ def ambient_modes() -> tuple[Any, ...]:
         _C._get_cudnn_sdp_enabled(),
         _C._get_math_sdp_enabled(),
         _C._len_torch_function_stack() and torch.get_default_device(),
-        torch.cuda.is_initialized() and _C._cuda_getDevice(),
+        torch.cuda._initialized and _C._cuda_getDevice(),
     )
 
 
@@ -195,8 +202,12 @@ def raw_current_stream(device_index: int) -> int:
     return _C._cuda_getCurrentRawStream(device_index)
 
 
+def raw_stream_getter() -> Callable[[int], int]:
+    return _C._cuda_getCurrentRawStream
+
+
 def really_capturing() -> bool:
-    return torch.cuda.is_initialized() and _C._cuda_isCurrentStreamCapturing()
+    return torch.cuda._initialized and _C._cuda_isCurrentStreamCapturing()
 
 
 def forget_cublas_workspaces() -> None:

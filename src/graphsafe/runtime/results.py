@@ -10,9 +10,10 @@ import torch
 
 from graphsafe.runtime import private
 from graphsafe.runtime.call import Call
+from graphsafe.runtime.copies import cloner
 from graphsafe.runtime.guards import Snapshot
 from graphsafe.runtime.loans import Loans
-from graphsafe.runtime.memory import Layout, copies_of, overlaps, span_bytes, storage_address
+from graphsafe.runtime.memory import Layout, copies_of, is_dense, overlaps, span_bytes, storage_address
 from graphsafe.runtime.structure import Builder, Flattener, TooDeepError, is_plain_object
 
 Tensors = Sequence[torch.Tensor]
@@ -64,7 +65,8 @@ class Results:
             else:
                 self.owned.append(tensor.detach())
         self._groups = overlaps(self.owned)
-        self._clone_keeps_layout = not self._groups and all(map(_is_dense, self.owned))
+        self._clone_keeps_layout = not self._groups and all(map(is_dense, self.owned))
+        self._cloners = [*map(cloner, self.owned)] if self._clone_keeps_layout else []
         self._is_one_tensor = self._shape[0] == "tensor" and bool(self.owned) and self._clone_keeps_layout
 
     def hand_out(self, call: Call, state: Snapshot, loans: Loans | None) -> Any:
@@ -72,9 +74,9 @@ class Results:
         if loans is not None:
             return self._assemble(loans.lend(self.owned), call, state)
         if self._is_one_tensor:
-            return self.owned[0].clone()
+            return self._cloners[0]()
         if self._clone_keeps_layout:
-            return self._assemble([tensor.clone() for tensor in self.owned], call, state)
+            return self._assemble([clone() for clone in self._cloners], call, state)
         return self._assemble(copies_of(self.owned, self._groups), call, state)
 
     def as_they_are(self, call: Call, state: Snapshot) -> Any:
@@ -85,11 +87,6 @@ class Results:
         for index, alias in self._aliases.items():
             tensors.insert(index, alias(call.tensors))
         return Builder(tensors, [source(call, state) for source in self._objects]).build(self._shape)
-
-
-def _is_dense(tensor: torch.Tensor) -> bool:
-    plain = not (tensor.is_conj() or tensor.is_neg() or 0 in tensor.stride())
-    return plain and span_bytes(tensor) == tensor.nbytes
 
 
 def object_source(

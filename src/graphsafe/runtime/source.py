@@ -4,6 +4,7 @@ import dis
 import inspect
 import sys
 from collections.abc import Collection, Iterable
+from functools import cache
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -17,8 +18,11 @@ class Location(NamedTuple):
 
 def is_library(module_name: object) -> bool:
     """True for code whose globals are not the user's state."""
-    if not isinstance(module_name, str):
-        return False
+    return type(module_name) is str and _names_a_library(module_name)
+
+
+@cache
+def _names_a_library(module_name: str) -> bool:
     return module_name.partition(".")[0] in _LIBRARIES or module_name.startswith("graphsafe.runtime")
 
 

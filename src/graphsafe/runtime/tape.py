@@ -7,7 +7,7 @@ A buffer is internal if a logged operator made it; the log never keeps those ali
 from __future__ import annotations
 
 import weakref
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -71,7 +71,7 @@ class Operation:
     made: tuple[tuple[int, Place], ...] = ()  # New buffers, by their index among the result's tensors.
     constant: bool = False  # It runs on the host, and has the same result in every call.
 
-    def places(self) -> Iterator[Place]:
+    def places(self) -> list[Place]:
         return places_in([*self.args, *self.kwargs.values()])
 
     def signature(self, *, with_buffers: bool) -> object:
@@ -80,12 +80,14 @@ class Operation:
         return self.operator, tuple(self.kwargs), values
 
 
-def places_in(value: Any) -> Iterator[Place]:
-    if type(value) is Place:
-        yield value
-    elif type(value) is list:
-        for item in value:
-            yield from places_in(item)
+def places_in(value: Any) -> list[Place]:
+    found = []
+    for item in value if type(value) is list else (value,):
+        if type(item) is Place:
+            found.append(item)
+        elif type(item) is list:
+            found += places_in(item)
+    return found
 
 
 def _signature(value: Any, with_buffers: bool) -> object:
@@ -141,6 +143,12 @@ class Tape:
         self._follow_constants(operation)
         self.operations.append(operation)
 
+    def add_results(self, tensors: Sequence[torch.Tensor]) -> None:
+        """A result that no operator made or used is external too."""
+        for tensor in tensors:
+            if self.buffer_of(tensor) is None:
+                self.add_external(tensor.untyped_storage())
+
     def add_external(self, storage: torch.UntypedStorage) -> None:
         self._numbers[id(storage)] = -1 - len(self.externals)
         self.externals[self._numbers[id(storage)]] = storage
@@ -153,7 +161,7 @@ class Tape:
         return number if number is None or number < 0 or self._internals[number]() is storage else None
 
     def _follow_constants(self, operation: Operation) -> None:
-        operator, places = operation.operator, [*operation.places()]
+        operator, places = operation.operator, operation.places()
         operation.constant = operator is FROM_DATA or (
             operator.namespace == "aten"
             and all(place.buffer in self._constants for place in places)
@@ -169,7 +177,9 @@ class Tape:
     def _logged(self, value: Any, written: Collection[int], folds: bool) -> Any:
         if isinstance(value, (list, tuple)):
             return [self._logged(item, written, folds) for item in value]
-        if isinstance(value, torch.UntypedStorage) and self._number_of(value) is not None:
+        if isinstance(value, torch.UntypedStorage):
+            if self._number_of(value) is None:
+                self.add_external(value)
             return None  # Only `set_` takes one, and a log of layouts has no need to run that.
         if not isinstance(value, torch.Tensor):
             return value

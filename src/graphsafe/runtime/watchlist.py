@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import ctypes
-import gc
 from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Iterator, Mapping
 from itertools import chain, repeat
-from typing import Any
+from operator import is_
+from typing import Any, cast
 
 import torch
 
@@ -16,25 +15,45 @@ from graphsafe.runtime.structure import constant
 
 MISSING = object()
 _PLAIN = (dict, OrderedDict, list, set, deque)
-_WORD = ctypes.sizeof(ctypes.c_void_p)
-_ITEMS_AT = list.__basicsize__ - 2 * _WORD  # A list ends in its array of items, and that array's capacity.
 _ADDRESS = torch.Tensor.data_ptr
 
 
-class Watchlist:
-    """It holds every value that it saw, so an equal address means the same object."""
+class _Contents:
+    """Containers, and the very objects that they held."""
 
+    def __init__(self) -> None:
+        self.containers: list[Collection[object]] = []
+        self._sizes: list[int] = []
+        self._seen: list[object] = []
+
+    def add(self, container: Collection[object]) -> None:
+        self.containers.append(container)
+        self._sizes.append(len(container))
+        self._seen.extend(container)
+
+    def untouched(self) -> bool:
+        return self._same_sizes() and all(map(is_, chain.from_iterable(self.containers), self._seen))
+
+    def pairs(self) -> Iterator[tuple[object, object]]:
+        now = chain.from_iterable(self.containers) if self._same_sizes() else ()
+        return zip(self._seen, now, strict=False)
+
+    def _same_sizes(self) -> bool:
+        return list(map(len, self.containers)) == self._sizes
+
+
+class Watchlist:
     def __init__(self) -> None:
         self.tensors: list[torch.Tensor] = []
         self._empty: list[Collection[object]] = []
-        self._sized: list[Collection[object]] = []
-        self._sizes: list[int] = []
-        self._dicts: list[Mapping[Any, object]] = []
-        self._iterables: list[Collection[object]] = []
+        self._others = _Contents()
+        # Dictionaries have version numbers. Their contents are compared only when one has moved on.
+        self._dicts: list[dict[Any, object]] = []
+        self._versions: list[int] = []
+        self._of_dicts = _Contents()
         self._spaces: list[dict[str, object]] = []
         self._names: list[str] = []
-        self._seen: tuple[list[object], ...] = ([], [], [])  # In dictionaries, in iterables, and by name.
-        self._pointers: bytes | None = None
+        self._named: list[object] = []
         self._probes: list[tuple[Callable[[], object], object]] = []
         self._readings: list[tuple[Callable[[], object], object]] = []
         self._addresses: list[int] = []
@@ -45,21 +64,25 @@ class Watchlist:
         if type(container) in _PLAIN and not container:
             self._empty.append(container)  # Most of a module's dictionaries are.
         else:
-            self._add(container, self._iterables, self._seen[1], container)
+            self._others.add(container)
 
-    def values(self, mapping: Mapping[Any, object], view: Collection[object]) -> None:
-        # The collector lists a dictionary's values several times faster than iteration does.
-        found = gc.get_referents(mapping) if type(mapping) is dict else []
-        if found and len(found) >= len(view):
-            self._add(mapping, self._dicts, self._seen[0], found)
-        else:
-            self.items(view if view else mapping)
+    def mapping(
+        self, mapping: Mapping[Any, object], keys: Collection[object], values: Collection[object]
+    ) -> None:
+        if not keys:
+            self.items(mapping if type(mapping) in _PLAIN else keys)
+            return
+        versioned = private.dict_version is not None and type(mapping) is dict
+        for view in (keys, values):
+            (self._of_dicts if versioned else self._others).add(view)
+        if versioned:
+            self._dicts.append(cast(dict[Any, object], mapping))
+            self._versions.append(private.dict_version(mapping))
 
     def name(self, space: dict[str, object], name: str) -> None:
         self._spaces.append(space)
         self._names.append(name)
-        self._seen[2].append(space.get(name, MISSING))
-        self._pointers = None
+        self._named.append(space.get(name, MISSING))
 
     def same_object(self, read: Callable[[], object]) -> object:
         self._probes.append((read, value := read()))
@@ -76,11 +99,13 @@ class Watchlist:
         self._same_layouts = None
 
     def untouched(self) -> bool:
-        if any(self._empty) or list(map(len, self._sized)) != self._sizes:
+        if self._dicts and (versions := [*map(private.dict_version, self._dicts)]) != self._versions:
+            if not self._of_dicts.untouched():
+                return False
+            self._versions = versions
+        if any(self._empty) or (self._others.containers and not self._others.untouched()):
             return False
-        if self._pointers is None:
-            self._pointers = _pointers([*chain(*self._seen)])
-        if _pointers(self._now()) != self._pointers:
+        if self._names and not all(map(is_, self._by_name(), self._named)):
             return False
         for read, value in self._probes:
             if read() is not value:
@@ -92,26 +117,16 @@ class Watchlist:
 
     def replaced_a_plain_value(self) -> bool:
         """True if one gave way to a different one, which needs no new walk to see."""
-        if list(map(len, self._sized)) != self._sizes:
-            return False
-        pairs: Iterator[tuple[object, object]] = chain(
-            zip(chain(*self._seen), self._now(), strict=False),
+        pairs = chain(
+            self._of_dicts.pairs(),
+            self._others.pairs(),
+            zip(self._named, self._by_name(), strict=True),
             ((value, read()) for read, value in self._probes),
         )
         return any(old is not new and constant(old) not in (None, constant(new)) for old, new in pairs)
 
-    def _add(self, container: Any, kind: list[Any], seen: list[object], contents: Collection[object]) -> None:
-        kind.append(container)
-        seen.extend(contents)
-        self._sized.append(container)
-        self._sizes.append(len(container))
-        self._pointers = None
-
-    def _now(self) -> list[object]:
-        values = gc.get_referents(*self._dicts)
-        values += chain.from_iterable(self._iterables)
-        values += map(dict.get, self._spaces, self._names, repeat(MISSING))
-        return values
+    def _by_name(self) -> Iterator[object]:
+        return map(dict.get, self._spaces, self._names, repeat(MISSING))
 
     def _tensors_untouched(self) -> bool:
         tensors = self.tensors
@@ -123,13 +138,6 @@ class Watchlist:
             return False
         self._same_layouts = private.layout_check(tensors)
         return True
-
-
-def _pointers(values: list[object]) -> bytes:
-    """The addresses of the items, which compare many times faster than `is` in a loop."""
-    if not values:
-        return b""
-    return ctypes.string_at(ctypes.c_size_t.from_address(id(values) + _ITEMS_AT).value, len(values) * _WORD)
 
 
 def _layout(tensor: torch.Tensor) -> object:
