@@ -44,6 +44,8 @@ TWO_RANKS = """
     lonely = lambda x: total(x)
     lonely.__qualname__ = "lonely"
     run("one is not graphed", lonely if rank else graphed(lonely))
+    dist.barrier()
+    dist.destroy_process_group()
     print(json.dumps(report))
 """
 
