@@ -207,8 +207,8 @@ def test_threads_share_steps_and_get_their_own_answers(tiny, device):
 
 
 def test_close_frees_the_model_and_global_settings_are_left_alone(tiny, device):
-    generator = torch.get_rng_state()
-    with LLM(tiny(), device=device, load_format="dummy") as llm:
+    folder, generator = tiny(), torch.get_rng_state()
+    with LLM(folder, device=device, load_format="dummy") as llm:
         expected = llm.generate([5], greedy(logprobs=0))
         with torch.autocast(device), torch.enable_grad():
             assert llm.generate([5], greedy(logprobs=0)) == expected

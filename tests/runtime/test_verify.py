@@ -125,6 +125,12 @@ def test_the_budget_is_kept_and_what_it_skips_is_reported(device):
     assert "2 were not" in step.explain(rerun=False)
 
 
+def test_a_section_that_returns_other_strides_is_no_mismatch(device):
+    either = eager(lambda x: x * 2 if x[0, 0] > 0 else (x.T * 2).contiguous().T)
+    step = graphed(lambda x: either(x) + x, verify=True)
+    assert [step(torch.full((2, 2), value, device=device))[0, 1] for value in (1, 1, -1)] == [3, 3, -3]
+
+
 def test_the_environment_turns_it_on(device, monkeypatch):
     monkeypatch.setenv("GRAPHSAFE", "verify")
     step = graphed(torch.log)

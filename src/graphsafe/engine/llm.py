@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import os
 import random
 from collections.abc import Generator, Mapping, Sequence
@@ -138,7 +137,6 @@ class LLM:
             self._loop.close()
             self._loop = None
             if self.device.type == "cuda":
-                gc.collect()  # Compiling a kernel can leave cycles that hold its arguments.
                 torch.cuda.empty_cache()
 
     def __enter__(self) -> Self:

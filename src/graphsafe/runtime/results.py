@@ -10,7 +10,6 @@ import torch
 
 from graphsafe.runtime import private
 from graphsafe.runtime.call import Call
-from graphsafe.runtime.copies import cloner
 from graphsafe.runtime.guards import Snapshot
 from graphsafe.runtime.loans import Loans
 from graphsafe.runtime.memory import Layout, copies_of, is_dense, overlaps, span_bytes, storage_address
@@ -66,7 +65,6 @@ class Results:
                 self.owned.append(tensor.detach())
         self._groups = overlaps(self.owned)
         self._clone_keeps_layout = not self._groups and all(map(is_dense, self.owned))
-        self._cloners = [*map(cloner, self.owned)] if self._clone_keeps_layout else []
         self._is_one_tensor = self._shape[0] == "tensor" and bool(self.owned) and self._clone_keeps_layout
 
     def hand_out(self, call: Call, state: Snapshot, loans: Loans | None) -> Any:
@@ -74,9 +72,9 @@ class Results:
         if loans is not None:
             return self._assemble(loans.lend(self.owned), call, state)
         if self._is_one_tensor:
-            return self._cloners[0]()
+            return self.owned[0].clone()
         if self._clone_keeps_layout:
-            return self._assemble([clone() for clone in self._cloners], call, state)
+            return self._assemble([tensor.clone() for tensor in self.owned], call, state)
         return self._assemble(copies_of(self.owned, self._groups), call, state)
 
     def as_they_are(self, call: Call, state: Snapshot) -> Any:

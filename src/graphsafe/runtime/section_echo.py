@@ -67,11 +67,12 @@ class SectionEcho:
             )
             return function(*args, **kwargs)
         with torch.inference_mode():
-            for at, (before, after) in effects.given.items():
+            for at, (before, _) in effects.given.items():
                 if found := closeness.difference(before, tensors[at], same_kernels=True):
                     self.mismatch = self.mismatch or (f"an argument of this section {found}", user_line())
+            for at, (before, after) in effects.given.items():
                 if not torch.equal(before, after):
-                    copy_values(tensors[at], after.expand_as(tensors[at]))
+                    copy_values(tensors[at], after)
             for storage, contents in effects.storages:
                 put_back(storage, contents)
         for generator, state in effects.generators:

@@ -147,7 +147,9 @@ class Verification:
         return closeness.difference(found, expected, same_kernels=self._same_kernels)
 
     def _explain(self, symptoms: list[str], trace: Trace, echo: SectionEcho) -> Fallback | None:
-        cause = divergence.in_logs(self.variant.trace, trace) if self._same_kernels else None
+        # A section may return other strides than the graph keeps, which alone changes the log.
+        comparable = self._same_kernels and (symptoms or not trace.has_sections)
+        cause = divergence.in_logs(self.variant.trace, trace) if comparable else None
         cause = cause or echo.mismatch
         if not (symptoms or cause):
             return next(iter((*trace.blockers, *trace.side_effects)), None)
