@@ -18,12 +18,12 @@ import types
 import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator
-from itertools import zip_longest
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from graphsafe.runtime import private
+from graphsafe.runtime.changes import Change, Path, changes_between, spell
 from graphsafe.runtime.memory import Layout
 from graphsafe.runtime.source import is_library
 from graphsafe.runtime.structure import constant
@@ -46,10 +46,7 @@ _UNUSED_BY_FORWARD = {
     "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks", "_non_persistent_buffers_set",
     "_forward_hooks_with_kwargs", "_forward_hooks_always_called", "_forward_pre_hooks_with_kwargs",
 }  # fmt: skip
-_MAX_CHANGES = 8
 
-# A root's name, or (parent, separator, key). Spelt out only when it is reported.
-Path = Any
 Roots = Iterable[tuple[str, object]]
 
 
@@ -61,11 +58,6 @@ class Transparent:
 
 class Opaque:
     """The guards compare its instances by identity, and never look inside."""
-
-
-class Change(NamedTuple):
-    path: str
-    names: tuple[str, ...]  # The attributes and variables on the way to it, innermost first.
 
 
 class Snapshot:
@@ -112,17 +104,7 @@ class Snapshot:
         return fresh
 
     def changes(self, other: Snapshot) -> list[Change]:
-        """The values that differ. Once the two walks part ways, nothing more can be told."""
-        found: list[Path] = []
-        if self._facts != other._facts:
-            for mine, theirs, path, their_path in zip_longest(
-                self._facts, other._facts, self._paths, other._paths
-            ):
-                if found and (path != their_path or len(found) == _MAX_CHANGES):
-                    break
-                if mine != theirs and not (found and _is_repeat(mine)):
-                    found.append(_changed_attribute(path or their_path, mine, theirs))
-        return [_spell(path) for path in found]
+        return changes_between(self._facts, other._facts, self._paths, other._paths)
 
     def writable_tensors(self, arguments: Iterable[torch.Tensor]) -> list[torch.Tensor]:
         """What native code might write. Parameters are left out: there would be no room to save them."""
@@ -130,7 +112,7 @@ class Snapshot:
 
     def named_tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
         return (
-            (_spell(path).path, it) for path, it in zip(self._tensor_paths, self._watch.tensors, strict=True)
+            (spell(path).path, it) for path, it in zip(self._tensor_paths, self._watch.tensors, strict=True)
         )
 
     def number_of(self, value: object) -> int | None:
@@ -361,25 +343,3 @@ def _slots(kind: type) -> list[types.MemberDescriptorType]:
 
 def _is_python_class(kind: type) -> bool:
     return kind is types.SimpleNamespace or kind.__new__ is object.__new__
-
-
-def _is_repeat(fact: object) -> bool:
-    return isinstance(fact, tuple) and fact[:1] == ("again",)
-
-
-def _changed_attribute(path: Path, mine: Any, theirs: Any) -> Path:
-    """An object's fact ends in its attributes' names. If one came or went, that is what changed."""
-    lists = [fact[-1] for fact in (mine, theirs) if type(fact) is tuple and fact and type(fact[-1]) is tuple]
-    names = set(lists[0]).symmetric_difference(lists[1]) if len(lists) == 2 else set()
-    return (path, ".", min(names)) if names and all(type(name) is str for name in names) else path
-
-
-def _spell(path: Path) -> Change:
-    steps, names = [], []
-    while not isinstance(path, str):
-        path, separator, key = path
-        if isinstance(path, tuple) and path[2] in ("_modules", "_parameters", "_buffers"):
-            path, separator = path[0], "."
-        steps.append(f".{key}" if separator == "." else f"[{key!r}]")
-        names += [key] if separator == "." else []
-    return Change(path + "".join(reversed(steps)), (*names, path))

@@ -90,6 +90,6 @@ def _remember(result: Any, given: list[torch.Tensor]) -> Callable[[list[torch.Te
     shape, parts = take_apart(result)
     places = {id(tensor): at for at, tensor in enumerate(given)}
     kept = [places[id(it)] if id(it) in places else it.clone() for it in parts.tensors]
-    return lambda now: Builder([now[it] if isinstance(it, int) else it for it in kept], parts.objects).build(
-        shape
-    )
+    return lambda now: Builder(
+        [now[it] if isinstance(it, int) else it.clone() for it in kept], parts.objects
+    ).build(shape)
