@@ -65,6 +65,16 @@ def test_hazards_are_reported_by_function_and_the_script_gets_eager_results(chec
     assert "3 graphed functions" in out
 
 
+def test_the_report_waits_for_the_scripts_threads(check):
+    body = """
+    import concurrent.futures, threading
+    concurrent.futures.ThreadPoolExecutor().submit(print, os.path.isabs(__file__)).result()
+    threading.Timer(0.2, graphed(torch.Tensor.tolist), [x]).start()
+    """
+    status, out, _ = check(body, "cpu")
+    assert (status, out[:4], "2 graphed functions" in out) == (1, "True", True)
+
+
 def test_a_script_that_fails_still_gets_its_report(check):
     status, out, err = check("\n    {}['mine']", "cpu")
     assert (status, "fine: 3 calls" in out, "KeyError: 'mine'" in err, "runpy" in err) == (

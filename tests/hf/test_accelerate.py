@@ -24,6 +24,13 @@ CONFIGS = {
     "llama": {**SIZES, "num_key_value_heads": 2},
     "mistral": {**SIZES, "num_key_value_heads": 2, "sliding_window": 6},
     "gemma2": {**SIZES, "num_key_value_heads": 2, "head_dim": 8, "sliding_window": 6},
+    "gemma": {
+        **SIZES,
+        "num_key_value_heads": 2,
+        "head_dim": 8,
+        "sliding_window": 6,
+    },  # Only its cache slides.
+    "opt": {"hidden_size": 32, "ffn_dim": 64, "num_attention_heads": 2, "num_hidden_layers": 2},
     "gpt2": {"n_embd": 32, "n_head": 2, "n_layer": 2},
     "t5": {
         "d_model": 32,
@@ -155,6 +162,23 @@ def test_what_has_no_fixed_shape_falls_back_by_name(device):
     found, expected = check(ours, theirs, prompt("llama", device, 4), output_attentions=True)
     torch.testing.assert_close(found.attentions, expected.attentions)
     assert "output_attentions asks" in ours.graphsafe.explain()
+
+
+def test_recurrent_caches_and_models_that_fail_on_fixed_buffers_fall_back_by_name():
+    mamba = random_model(transformers.MambaConfig(**TOKENS, hidden_size=16, num_hidden_layers=1))
+    ours, theirs = pair("llama", "cpu")
+
+    def only_growing(module, args, kwargs):
+        if any(getattr(it, "is_compileable", False) for it in kwargs.values()):
+            raise RuntimeError("wrong size")
+
+    ours.model.register_forward_pre_hook(only_growing, with_kwargs=True)
+    for model, plain, text in (
+        (accelerate(copy.deepcopy(mamba)), mamba, "H27"),
+        (ours, theirs, "wrong size"),
+    ):
+        check(model, plain, prompt("llama", "cpu", 4))
+        assert (model.graphsafe.stats().captures, text in model.graphsafe.explain()) == (0, True)
 
 
 def test_changed_weights_copies_threads_and_removal(device):

@@ -16,6 +16,7 @@ OUTPUTS = {
     "multiple": lambda x: x.repeat_interleave(3, 1),
     "fraction": lambda x: (x[:, ::4] * 2, functional.pad(x, (1, 0))[:, 2::2] + 1),
     "offset": lambda x: functional.pad(x, (2, 0)),
+    "rounded up": lambda x: functional.pad(x, (0, -x.shape[1] % 8)) * 2,
     "square": lambda x: x[:, :, None] * x[:, None],
     # Widths that are multiples of a bucket, and must not be cut.
     "mixed": lambda x: {
@@ -33,7 +34,7 @@ def test_outputs_are_cut_back(device, name):
         x = torch.randint(9, (2, draw.randint(1, 32)), device=device).float()
         torch.testing.assert_close(step(x), function(x), rtol=0, atol=0, check_stride=False)
     assert step.stats().captures == 3
-    assert replays(step) >= 50
+    assert replays(step) >= 48
 
 
 def test_bert_with_a_batch_and_a_length(device):
@@ -86,7 +87,7 @@ def test_padding_is_refilled_in_every_call_and_verify_sees_where_it_lands(device
 
     if spare_slot == 0:
         run()
-        assert replays(step) == 4
+        assert replays(step) == 3
     else:
         with pytest.raises(HazardError, match=r"what it leaves in `cache` differs.*H23"):
             run()
@@ -116,6 +117,19 @@ def test_outputs_that_cannot_be_cut_are_not_padded(device, function):
         x = torch.randn(1, length, device=device)
         assert_same(step(x), function(x))
     assert blamed(step)[0] == "H23"
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x: x[:, :8] * 2, lambda x: (x * 2).squeeze(), OUTPUTS["rounded up"]]
+)
+@pytest.mark.parametrize("prepared", [False, True])
+def test_rules_that_break_for_short_or_odd_lengths_are_not_trusted_there(device, function, prepared):
+    step = graphed(function, buckets=Bucket([16, 32], {"x": (1, 0)}))
+    if prepared:
+        step.prepare([torch.ones(2, 10, device=device)])
+    for length in (16, 32, 16, 10, 30, 10, 30, 20, 11, 5, 1):
+        x = torch.randn(2, length, device=device)
+        assert_same(step(x), function(x))
 
 
 def test_another_head_on_the_model_is_not_taken_for_padding(device):

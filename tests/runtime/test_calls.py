@@ -287,6 +287,8 @@ def test_threads_on_their_own_streams_get_their_own_answers(device):
         {"static": ["y"]},
         {"static": 3},
         {"key": 3},
+        {"key": lambda: 3},
+        {"buckets": Bucket([8], {"x": (0, 0)}), "data": "x"},
         {"borrow": "yes"},
         {"data": ["y"]},
         {"data": "x", "static": "x"},

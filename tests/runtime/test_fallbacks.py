@@ -24,6 +24,7 @@ BLOCKED = {
     "elements": ("H1", lambda x: torch.tensor([x[0], x[1]], device=x.device)),
     "integers": ("H1", lambda x: torch.tensor([x.argmax(), 1], device=x.device)),
     "list of tensors": ("H1", lambda x: x.new_tensor([x[:1], x[1:2]])),
+    "grad": ("H26", lambda x: x + (1 if x.grad is None else x.grad)),
     "sparse": ("H8", lambda x: x.to_sparse().to_dense()),
     "reseed": ("H25", lambda x: torch.manual_seed(1) and x + torch.randn_like(x)),
     "indices": ("H1", lambda x: torch.tensor_split(x, x.argmax().cpu()[None])[0]),

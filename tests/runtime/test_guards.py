@@ -101,6 +101,7 @@ CHANGES = {
     "global hook": lambda _, patch: patch.setitem(
         torch.nn.modules.module._global_forward_hooks, -1, lambda module, args, out: out + 1
     ),
+    "library class": lambda _, patch: patch.setattr(torch.nn.Linear, "forward", lambda self, x: x),
     "class attribute": lambda _, patch: patch.setattr(Net, "offset", 9),
     "global of a called function": lambda _, patch: patch.setitem(globals(), "SCALE", 5),
 }
@@ -196,3 +197,13 @@ def test_what_an_operator_caches_about_itself_is_not_a_side_effect(device):
     step = graphed(lambda x: twice(x))
     assert [step(torch.ones(1, device=device)).item() for _ in range(2)] == [2, 2]
     assert replays(step) == 1
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_weight_that_torchscript_holds_is_guarded(device):
+    x = torch.ones(1, 2, device=device)
+    model = torch.jit.trace(torch.nn.Linear(2, 2).to(device), x)
+    step = graphed(model)
+    settle(step, model, x)
+    model.weight = torch.nn.Parameter(torch.zeros(2, 2, device=device))
+    settle(step, model, x)

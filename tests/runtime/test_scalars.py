@@ -31,12 +31,18 @@ FLOATS = {
     ),
     "full": lambda x, t: (torch.full((2,), t, device=x.device), torch.full_like(x, fill_value=t)),
     "functions": lambda x, t: (torch.where(x > t, x, t), x.clamp(max=t), x.masked_fill(x > 0, t)),
+    "type test": lambda x, t: x * t if isinstance(t, float) else x,
     "section": lambda x, t: shown(x, t * 2) * t,
 }
 INTEGERS = {
     "arithmetic": lambda x, t: x * (t // 2) + t % 3 + t / 7,
     "index": lambda x, t: x[t] * x[:, t].sum() + x[t - 4],
     "views": rows,
+    "narrow types": lambda x, t: (
+        (x * 99).short() / 2**15 + t,
+        (x * 99).short() / ((t * 0 + 1) * 2**15),
+        x.sum().byte() / (t * 0 + 256),
+    ),
     "embedding": lambda x, t: torch.nn.functional.embedding(torch.full((2,), t, device=x.device), x),
 }
 
@@ -65,7 +71,14 @@ READS = {
     "math": lambda x, t: x * math.cos(t),
     "range": lambda x, t: sum((x for _ in range(t)), x),
     "table": lambda x, t: x * {0: 5, 1: 6, 2: 7, 3: 8}[t] * len(f"{t:03d}"),
-    "result": lambda x, t: (x, t + 1),
+    "result": lambda x, t: (x, {"next": [t + 1]}),
+    "constructor": lambda x, t: x * torch.LongTensor([t]).to(x.device),
+    "power": lambda x, t: x * 2**-t,
+    "size": lambda x, t: torch.cat(
+        [x.new_zeros(t), x.repeat(t), torch.nn.functional.pad(x, (0, t)), x.repeat_interleave(t)]
+    ),
+    "start": lambda x, t: x.repeat(2).narrow(0, t, 1),
+    "methods": lambda x, t: x * t.bit_length() * divmod(t, 2)[1] * (1 << t),
 }
 
 

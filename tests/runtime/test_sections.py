@@ -1,7 +1,9 @@
 """Eager sections: Python that runs in every call, between the segments of a graph."""
 
 import dataclasses
+import gc
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -291,3 +293,27 @@ def test_segments_reuse_each_others_memory():
     step = graphed(function, strict=True)
     settle(step, function, torch.ones(1, device="cuda"))
     assert step.stats().bytes < 6 * (32 << 20)
+
+
+def test_a_section_that_keeps_what_is_then_written_falls_back(device):
+    kept = []
+    keep = eager(lambda y: kept.append(y.detach()))
+
+    def function(x):
+        y = x + 1
+        keep(y)
+        return y.add_(1)
+
+    step = graphed(function)
+    for _ in range(4):
+        step(torch.ones(1, device=device))
+    assert ([it.item() for it in kept], blamed(step)) == ([3] * 4, ("H19", "keep(y)"))
+
+
+def test_a_section_may_wait_for_a_thread_that_captures(device):
+    inner = graphed(lambda x: x * 3)
+    with ThreadPoolExecutor(1) as pool:
+        elsewhere = eager(lambda y: pool.submit(inner, y).result(timeout=60))
+        step = graphed(lambda x: elsewhere(x + 1) * 2, strict=True)
+        assert [step(torch.full((1,), value, device=device)).item() for value in range(4)] == [6, 12, 18, 24]
+    assert (replays(step), replays(inner), gc.isenabled()) == (3, 3, True)

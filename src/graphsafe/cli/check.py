@@ -2,6 +2,7 @@
 
 import runpy
 import sys
+import threading
 import traceback
 from pathlib import Path
 from typing import Annotated
@@ -23,7 +24,10 @@ def check(
     from graphsafe.runtime import checking
 
     with checking() as functions:
-        finished = _run(script, context.args)
+        earlier = threading.enumerate()
+        finished = _run(script.absolute(), context.args)
+        while threads := [it for it in threading.enumerate() if _would_delay_exit(it) and it not in earlier]:
+            threads[0].join()
     called = [function for function in functions if function.stats().calls]
     for function in called:
         show(f"\n{function.explain(rerun=False)}\n")
@@ -39,6 +43,12 @@ def check(
     if not (verified or hazards):
         note("graphsafe: nothing was verified; a function replays from its second call with the same shapes")
     return _FOUND_SOMETHING if hazards or not finished else 0
+
+
+def _would_delay_exit(thread: threading.Thread) -> bool:
+    """The workers of an executor that was left open would wait for ever: only the exit itself wakes them."""
+    target = getattr(thread, "_target", None) or type(thread)
+    return not thread.daemon and not str(getattr(target, "__module__", "")).startswith("concurrent.futures")
 
 
 def _require_python(script: Path) -> None:

@@ -10,10 +10,10 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-from transformers import Cache, GenerationMixin
+from transformers import Cache, GenerationMixin, StaticCache
 
-from graphsafe.errors import InputError
-from graphsafe.hf.mirror import Mirror, cannot_mirror, geometry_of
+from graphsafe.errors import HazardError, InputError, first_line
+from graphsafe.hf.mirror import Mirror, cannot_mirror, geometry_of, is_empty
 from graphsafe.hf.pool import Pool
 from graphsafe.hf.run_ahead import running_ahead
 from graphsafe.runtime import Fallback, GraphStats, Opaque, graphed
@@ -45,6 +45,8 @@ class Accelerator(Opaque):
         decode_step.__qualname__ = f"{type(model).__name__}.generate"
         self._step = graphed(decode_step, **options)
         self._pool, self._generation = Pool(self._step.clear), _Generation()
+        undeclared = f"transformers does not declare {type(model).__name__} fit for a fixed cache"
+        self._unfit = None if type(model)._can_compile_fullgraph else undeclared
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy serves the copy of the model, and starts with no graphs."""
@@ -77,6 +79,9 @@ class Accelerator(Opaque):
         outer = generation.mirrors, generation.new_tokens
         # A spare step must not reach the caller's own code.
         calls_back = len(args) > 1 or any(kwargs.get(name) for name in _CALLBACKS)
+        calls_back = calls_back or any(
+            it._forward_hooks or it._forward_pre_hooks for it in self._model.modules()
+        )
         try:
             generation.mirrors, generation.new_tokens = (
                 [],
@@ -96,18 +101,23 @@ class Accelerator(Opaque):
         if self._generation.mirrors is None or name is None or not decodes:
             return self._forward(*args, **kwargs)
         cache = kwargs[name]
-        if cache.is_compileable:  # The caller's own fixed cache.
+        if isinstance(getattr(cache, "self_attention_cache", cache), StaticCache):  # The caller's own.
             return self._step(id(cache), **kwargs)
-        if not cache.get_seq_length():  # A prompt of one token.
-            return self._forward(**kwargs)
-        mirror = self._mirror_for(cache, kwargs)
+        mirror = None if is_empty(cache) else self._mirror_for(cache, kwargs)
         if mirror is None:
             return self._forward(**kwargs)
         length = cache.get_seq_length()
         mirror.move_to(length)
-        output = self._step(
-            id(mirror), **{**kwargs, **self._fixed_inputs(mirror, kwargs), name: mirror.cache}
-        )
+        try:
+            output = self._step(
+                id(mirror), **{**kwargs, **self._fixed_inputs(mirror, kwargs, length), name: mirror.cache}
+            )
+        except HazardError:
+            raise
+        except (RuntimeError, TypeError, AttributeError) as error:
+            output = self._forward(**kwargs)  # If the buffers were not to blame, this raises it again.
+            self._unfit = f"the model fails on a fixed cache: {first_line(error)}"
+            return output
         mirror.show(cache, length + 1)
         for field, value in list(output.items()):
             if value is mirror.cache:
@@ -120,7 +130,7 @@ class Accelerator(Opaque):
         mirrors = self._generation.mirrors
         assert mirrors is not None
         old = next((mirror for mirror in mirrors if mirror.owner is cache), None)
-        if old and old.holds(cache) and cache.get_seq_length() < old.geometry.capacity:
+        if old and not self._unfit and old.holds(cache) and cache.get_seq_length() < old.geometry.capacity:
             return old
         if obstacle := self._obstacle(cache, kwargs):
             self._step.decline(obstacle)
@@ -146,11 +156,8 @@ class Accelerator(Opaque):
     def _obstacle(self, cache: Cache, kwargs: dict[str, Any]) -> Fallback | None:
         model, mask = self._model, kwargs.get(self._mask_name)
         remedy = "leave that option out"
-        if not model._can_compile_fullgraph:
-            reason, remedy = (
-                f"transformers does not declare {type(model).__name__} fit for a fixed cache",
-                "none is known",
-            )
+        if self._unfit:
+            reason, remedy = self._unfit, "none is known"
         elif found := cannot_mirror(cache):
             reason, remedy = (
                 f"{found}, which has no fixed form",
@@ -171,11 +178,12 @@ class Accelerator(Opaque):
     def _mask_name(self) -> str:
         return "decoder_attention_mask" if self._model.config.is_encoder_decoder else "attention_mask"
 
-    def _fixed_inputs(self, mirror: Mirror, kwargs: dict[str, Any]) -> dict[str, Any]:
+    def _fixed_inputs(self, mirror: Mirror, kwargs: dict[str, Any], length: int) -> dict[str, Any]:
         fixed: dict[str, Any] = {}
-        capacity, source_capacity, _ = mirror.geometry
-        if (mask := kwargs.get(self._mask_name)) is not None:
-            fixed[self._mask_name] = mirror.padded("mask", mask, capacity)
+        source_capacity = mirror.geometry.source_capacity
+        mask = kwargs.get(self._mask_name)
+        if mask is not None or not source_capacity:
+            fixed[self._mask_name] = mirror.mask(mask, length)
         if source_capacity:
             encoded = kwargs["encoder_outputs"]
             states = mirror.padded("source", encoded[0], source_capacity)

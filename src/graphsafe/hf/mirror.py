@@ -60,6 +60,13 @@ def layers_of(cache: Any) -> tuple[list[Any], list[Any]]:
     return cache.layers, []
 
 
+def is_empty(cache: Any) -> bool:
+    """As it is for a prompt of one token."""
+    return all(
+        isinstance(it, cache_utils.CacheLayerMixin) and not it.is_initialized for it in layers_of(cache)[0]
+    )
+
+
 def cannot_mirror(cache: Any) -> str | None:
     halves = type(cache) is cache_utils.EncoderDecoderCache
     for part in (cache.self_attention_cache, cache.cross_attention_cache) if halves else (cache,):
@@ -96,6 +103,7 @@ class Mirror:
         self.geometry = geometry
         self._owner: weakref.ref[Any] | None = None
         self._shown: list[Tensor] = []  # What the owner's layers held when they last matched the buffers.
+        self._window = max(it.sliding_window for it in own) if all(it.is_sliding for it in own) else None
         self._padded: dict[str, tuple[Tensor, Tensor | None]] = {}
         with torch.inference_mode(False):  # Calls in either mode may write these.
             self._position = torch.zeros((), dtype=torch.long, device=own[0].keys.device)
@@ -131,6 +139,15 @@ class Mirror:
 
     def move_to(self, position: int) -> None:
         self._position.fill_(position)
+
+    def mask(self, given: Tensor | None, position: int) -> Tensor:
+        """Some models leave a window to the cache, which drops old keys. These buffers drop none."""
+        if given is None:
+            given = self._position.new_ones(len(self._own[0].keys), position + 1)
+        mask = self.padded("mask", given, self.geometry.capacity)
+        if self._window and position >= self._window:
+            mask[:, : position + 1 - self._window] = 0
+        return mask
 
     def padded(self, name: str, tensor: Tensor, capacity: int) -> Tensor:
         """A lasting buffer that begins with the tensor along dimension 1, and is zero after it."""

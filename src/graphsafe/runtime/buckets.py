@@ -73,7 +73,7 @@ class Padder:
                     rules = self._rules.setdefault(place, [])
                     if place in static or any(rule.dim in _dims(dims) for rule in rules):
                         raise InputError(
-                            f"buckets pad {brief(name)}, which is static or already padded there"
+                            f"buckets pad {brief(name)}, which is static, data or already padded there"
                         )
                     rules += [_Rule(axis, dim, value, name) for dim in _dims(dims)]
 

@@ -88,7 +88,9 @@ class Call:
         shapes: Sequence[Shape] = self._shapes[len(self._static_places) :]
         for name, shape in zip(names, shapes, strict=True):
             for path, leaf in leaves(shape, name):
-                if leaf[0] == "tensor":
+                if path == f"{name}.exact":  # A number that is data.
+                    yield f"the type of `{name}`", self.tensors[leaf[1]].dtype
+                elif leaf[0] == "tensor":
                     yield f"the shape of `{path}`", self.tensors[leaf[1]].shape
                     yield (
                         f"the layout of `{path}`",
@@ -96,6 +98,7 @@ class Call:
                     )
                 else:
                     yield f"`{path}`", leaf
+        yield "the choice of keyword arguments", self._names
 
 
 def argument_at(place: int | str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

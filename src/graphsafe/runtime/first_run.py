@@ -21,7 +21,7 @@ from graphsafe.runtime.report import Fallback
 from graphsafe.runtime.results import alias_source, returned_tensors, unrepeatable_part
 from graphsafe.runtime.section import Binding, Request, Section
 from graphsafe.runtime.side_effects import side_effects
-from graphsafe.runtime.source import Location, is_library, names_in
+from graphsafe.runtime.source import Location, is_library, line_that_changes, names_in
 from graphsafe.runtime.tape import FROM_DATA, Literal, Operation
 from graphsafe.runtime.trace import Trace, devices_of, operations_on_host, reads_around_arguments
 
@@ -30,6 +30,7 @@ from graphsafe.runtime.trace import Trace, devices_of, operations_on_host, reads
 class _SectionRun:
     section: Section
     writes: set[int | None] = field(default_factory=set)
+    keeps: set[int] = field(default_factory=set)  # The buffers of the arguments that it held on to.
     # For each tensor that it returned: the buffer, and a way to find it again if it is not new.
     results: list[tuple[int | None, Any]] = field(default_factory=list)
 
@@ -53,6 +54,12 @@ class FirstRun(Observer):
         result = self.run(function, self._call)
         if numpy_draws not in (None, _numpy_draws()) and not self._sections:
             self.hazard(Fallback("H25", "a random number is drawn with NumPy", *self._home))
+        if where := line_that_changes("grad", [it for it in self._user_codes if "grad" in it.co_names]):
+            self.hazard(
+                Fallback(
+                    "H26", "`.grad` is used, which no guard follows", *where, "pass gradients in as tensors"
+                )
+            )
         if self.inner_key and not keyed:
             reason = "this graphed function has a key=, which a replay of its caller would not ask"
             self.hazard(Fallback("H10", reason, *self.inner_key, "give the caller a key= that covers it"))
@@ -102,11 +109,21 @@ class FirstRun(Observer):
         )
         self._check_joined(request.location)
         self._sections.append(run := _SectionRun(section))
+        holders = private.count_holders(tensors)
         try:
             result, returned = section.observe(request, lambda: self.as_section(request.run))
         except BaseException:
             self.hazard(section.raised())
             raise
+        handed_back = {storage_address(it) for it in returned if private.is_plain(it)}
+        counts = zip(
+            operation.args[0],
+            holders,
+            private.count_holders(tensors),
+            map(storage_address, tensors),
+            strict=True,
+        )
+        run.keeps = {it.buffer for it, before, now, at in counts if now > before and at not in handed_back}
         self.hazards += [it for it in self._side_effects(check_arguments=False) if it not in self.hazards]
         if section.problem:
             return result
@@ -233,7 +250,7 @@ class FirstRun(Observer):
                 if alias and buffer in written_later
             }
             buffers = {place.buffer for place in operation.places()} | {buffer for buffer, _ in run.results}
-            if buffers & kept & written_later:
+            if (buffers & kept | run.keeps) & written_later:
                 reason = "the eager section that is called here keeps a tensor that is written later"
                 yield Fallback("H19", reason, *operation.location, "have it keep a clone")
             written_later |= run.writes

@@ -209,6 +209,8 @@ class Snapshot:
             self._follow(kind.__name__, ".", kept)
             self._pending += [(path, base) for base in kind.__bases__]
             return (id(kind), tuple(name for name, _ in kept))
+        if issubclass(kind, torch.nn.Module):
+            self._probe(f"{kind.__name__}.forward", functools.partial(getattr, kind, "forward"))
         return id(kind)
 
     def _visit_function(self, path: Path, function: types.FunctionType) -> object:
@@ -261,7 +263,9 @@ class Snapshot:
                 functools.partial(_slot_contents, slot, value),
                 functools.partial(slot.__set__, value),
             )
-        if not is_library(kind.__module__):
+        if issubclass(kind, torch.jit.ScriptModule):
+            self._pending.append((path, self._watch.equal_value(functools.partial(_scripted_state, value))))
+        elif not is_library(kind.__module__) or issubclass(kind, torch.nn.Module):
             self._pending.append((path, kind))
         if not kind.__dictoffset__ or kind is OrderedDict:
             return () if slots else None
@@ -301,6 +305,12 @@ class Snapshot:
 def _user_namespaces(values: Iterable[object]) -> list[dict[str, Any]]:
     spaces = (vars(value) for value in values if issubclass(type(value), types.ModuleType))
     return [space for space in spaces if not is_library(space.get("__name__"))]
+
+
+def _scripted_state(module: Any) -> object:
+    """TorchScript keeps these in C."""
+    tensors = (*module.parameters(recurse=False), *module.buffers(recurse=False))
+    return module.training, *((it.data_ptr(), it.shape, it.stride()) for it in tensors)
 
 
 def _cell_contents(cell: types.CellType) -> object:

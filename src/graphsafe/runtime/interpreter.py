@@ -29,6 +29,7 @@ _HOST_READS = {"item", "tolist", "numpy", "__bool__", "__float__", "__int__"}
 _RAW_ACCESS = {"data_ptr", "_to_dlpack", "_to_dlpack_versioned"}
 _WAITS = {"synchronize", "query", "elapsed_time", "_cuda_synchronize", "_cuda_emptyCache"}
 _RESEEDS = {"manual_seed", "seed", "set_state", "get_state", "set_offset", "graphsafe_set_state"}
+_CALL_THE_USER = {"watch", "_join", "__call__"}  # Whose function may itself be a builtin.
 _CLOCKS = {"now", "utcnow", "today"}
 
 
@@ -161,7 +162,7 @@ def _is_launch(frame: FrameType | None) -> bool:
 
 def _on_builtin(listener: Listener, frame: FrameType, callee: Any) -> None:
     caller = frame.f_globals.get("__name__")
-    if str(caller).startswith("graphsafe.runtime"):
+    if str(caller).startswith("graphsafe.runtime") and frame.f_code.co_name not in _CALL_THE_USER:
         return
     name, owner = getattr(callee, "__name__", ""), getattr(callee, "__self__", None)
     module = getattr(callee, "__module__", None) or type(owner).__module__

@@ -13,7 +13,21 @@ from graphsafe.runtime import private, selections
 
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
-_READS = ("float", "int", "index", "bool", "hash", "round", "floor", "ceil", "trunc", "format", "repr", "str")
+_READS: tuple[str, ...] = (
+    "float",
+    "int",
+    "index",
+    "bool",
+    "hash",
+    "round",
+    "floor",
+    "ceil",
+    "trunc",
+    "format",
+    "repr",
+    "str",
+)
+_READS += ("divmod", "rdivmod", "lshift", "rlshift", "rshift", "rrshift")
 # For these, torch keeps a Python number in float32 beside a half-precision tensor.
 _SCALING = {"add", "sub", "mul", "div", "truediv", "true_divide"}
 _HALVES = (torch.float16, torch.bfloat16)
@@ -32,6 +46,17 @@ class Number(torch.Tensor):
         number.exact, number.rounded = exact, rounded
         return number
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """What `isinstance` falls back on."""
+        return type(example(self))
+
+    def __getattr__(self, name: str) -> Any:
+        """Such as `is_integer`."""
+        if name.startswith("_") or name in ("exact", "rounded") or not hasattr(example(self), name):
+            raise AttributeError(f"a number that is named in data= has no attribute {name!r}")
+        return getattr(_value(self), name)
+
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with private.without_torch_function():
@@ -47,7 +72,13 @@ def replace_numbers(function: Callable[[Number], Any], value: Any) -> Any:
 
 
 def read(value: Any) -> Any:
-    return replace_numbers(lambda number: number.exact.item(), value)
+    return replace_numbers(_value, value)
+
+
+def _value(number: Number) -> Any:
+    """Not by `item`, which nobody would hear of inside `torch.LongTensor([number])`."""
+    kind = type(example(number))
+    return float(number.exact) if kind is float else kind(int(number.exact))
 
 
 def example(number: Number) -> float:
@@ -69,7 +100,10 @@ def _apply(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     def lower(number: Number) -> torch.Tensor:
         if partner is None:
             return number.rounded.clone()
-        return number.exact.to(partner.device, torch.result_type(partner, example(number)))
+        if partner.ndim and not number.exact.is_floating_point():  # It promotes nothing, and may be a size.
+            return number.exact.to(partner.device)
+        kind = 1.0 if "div" in name and "floor" not in name and not kwargs else example(number)
+        return number.exact.to(partner.device, torch.result_type(partner, kind))
 
     scales = len(args) == 2 and name.strip("_").removeprefix("r") in _SCALING
     if scales and partner is not None and partner.dtype in _HALVES:
@@ -79,7 +113,12 @@ def _apply(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         ]
         result = func(*wide, **read(kwargs))
         return partner.copy_(result) if result is wide[0] else result.to(partner.dtype)
-    return func(*replace_numbers(lower, args), **replace_numbers(lower, kwargs))
+    try:
+        return func(*replace_numbers(lower, args), **replace_numbers(lower, kwargs))
+    except (TypeError, RuntimeError):  # It takes no tensor there, or not one of that type.
+        if isinstance(next(iter(args), None), Number) and hasattr(torch.Tensor, name):
+            raise
+    return func(*read(args), **read(kwargs))
 
 
 def _index(tensor: torch.Tensor, index: Any, *assigned: Any) -> Any:
@@ -112,8 +151,9 @@ def _binary(name: str, *, reflected: bool) -> Callable[[Number, Any], Any]:
         if not isinstance(other, (Number, numbers.Real)):
             return _apply(function, pair, {}) if isinstance(other, torch.Tensor) else function(*read(pair))
         whole = all(isinstance(it, numbers.Integral) for it in replace_numbers(example, pair))
-        if name == "truediv" or (name == "pow" and not isinstance(pair[1], Number) and pair[1] < 0):
-            whole = False
+        if name == "pow" and whole and (isinstance(pair[1], Number) or pair[1] < 0):
+            return function(*read(pair))  # The exponent's sign decides the result's type.
+        whole = whole and name != "truediv"
         dtype, kind = (torch.int64, int) if whole else (torch.float64, float)
         exact = [
             it.exact.to(dtype) if isinstance(it, Number) else self.exact.new_full((), kind(it), dtype=dtype)
@@ -130,8 +170,8 @@ def _unary(name: str) -> Callable[[Number], Number]:
 
 def _reading(name: str) -> Callable[..., Any]:
     def method(self: Number, *rest: Any) -> Any:
-        value: Any = self.exact.item()
-        return operator.index(value) if name == "index" else getattr(value, f"__{name}__")(*rest)
+        value = _value(self)
+        return operator.index(value) if name == "index" else getattr(value, f"__{name}__")(*read(rest))
 
     return method
 

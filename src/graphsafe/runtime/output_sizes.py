@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import partial
 
 from graphsafe.runtime.buckets import Lengths
 
@@ -58,8 +59,9 @@ class OutputSizes:
         return tuple(map(tuple, shapes))
 
     def _has_varied(self, axis: int, length: int) -> bool:
+        """Short inputs are where rules break, so nothing is predicted below the shortest seen."""
         seen = {lengths[axis] for lengths in self._samples}
-        return len(seen) > 1 or length in seen
+        return length in seen or (len(seen) > 1 and length > min(seen))
 
     def _answers(self, lengths: Lengths, output: int, dim: int) -> set[int | None]:
         sizes = {at: shapes[output][dim] for at, shapes in self._samples.items()}
@@ -85,8 +87,17 @@ def _rules(length: int, size: int, divisors: Sequence[int]) -> Iterator[Callable
     yield lambda n: n * (size // length)
     yield lambda n: n + size - length
     for k in divisors:
-        yield lambda n, k=k: n // k  # type: ignore[misc]
-        yield lambda n, k=k: -(-n // k)  # type: ignore[misc]
+        for rounded in (partial(_down, k), partial(_up, k)):
+            yield rounded
+            yield partial(lambda rounded, k, n: rounded(n) * k, rounded, k)
+
+
+def _down(divisor: int, length: int) -> int:
+    return length // divisor
+
+
+def _up(divisor: int, length: int) -> int:
+    return -(-length // divisor)
 
 
 def _stays(size: int, seen: list[int], length: int) -> bool:

@@ -43,9 +43,11 @@ class Pipeline:
         runs = scalars.WithNumbers(function) if self._data else function
         self.router = router = Router(runs, function, options, signature.positional)
         self.padding: Padding | None = None
+        if options.key is not None:
+            signature.require_accepted_by("key", options.key)
         if options.buckets is not None:
             self.padding = Padding(
-                Padder(options.buckets, signature, self._static), router.home, router.record
+                Padder(options.buckets, signature, self._static + self._data), router.home, router.record
             )
 
     def clear(self) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from graphsafe.errors import InputError, brief
+from graphsafe.errors import HazardError, InputError, brief
 from graphsafe.runtime import observer
 from graphsafe.runtime.admission import Misses
 from graphsafe.runtime.buckets import Lengths, Padder
@@ -22,7 +22,7 @@ from graphsafe.runtime.variant import Variant
 
 Example = tuple[tuple[Any, ...], dict[str, Any]]
 _MAX_RUNS = 6  # Set-up, learning what sections own and a warm thread may each take one.
-_MAX_PROBES = 8
+_MAX_PROBES = 16
 
 
 def prepare(pipeline: Pipeline, examples: object) -> None:
@@ -101,15 +101,21 @@ class _Preparation:
         """Run a few lengths between the buckets, as the first real calls would otherwise have to."""
         family = self._pipeline.family_of(*_resized(padder, example, largest))
         for axis, size in enumerate(largest):
-            candidates = [
-                (*largest[:axis], length, *largest[axis + 1 :])
-                for length in (size // 2, *range(size - 1, 0, -1))
-                if length
-            ]
+            first = (padder.measure(*example)[0][axis], size - 1, size // 2)
+            lengths = [it for it in (*first, *range(1, size)) if 0 < it < size]
             for _ in range(_MAX_PROBES):
-                unknown = next((it for it in candidates if family.sizes.at(it) is None), None)
-                if unknown is None or not isinstance(self._run(_resized(padder, example, unknown)), Misses):
-                    break
+                probes = ((*largest[:axis], length, *largest[axis + 1 :]) for length in lengths)
+                unknown = next((it for it in probes if family.sizes.at(it) is None), None)
+                try:
+                    if unknown is None or not isinstance(
+                        self._run(_resized(padder, example, unknown)), Misses
+                    ):
+                        break
+                except HazardError:
+                    raise
+                except (RuntimeError, ValueError, IndexError, AssertionError):  # Too short for the function.
+                    assert unknown is not None
+                    lengths = [it for it in lengths if it >= 2 * unknown[axis]]
 
     def _run(self, example: Example) -> Variant | Misses | None:
         journal = self._journal

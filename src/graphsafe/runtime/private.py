@@ -79,6 +79,11 @@ def unseen_by_modes() -> AbstractContextManager[None]:
     return _C._DisableTorchDispatch()
 
 
+def count_holders(tensors: Sequence[torch.Tensor]) -> list[int]:
+    """For each, the references to the tensor plus those to its storage. Only a change means anything."""
+    return [sys.getrefcount(it) + _C._storage_Use_Count(it.untyped_storage()._cdata) for it in tensors]
+
+
 def unowned(storage: torch.UntypedStorage) -> torch.UntypedStorage:
     """The same memory, in a storage that does not keep it allocated."""
     return _C._construct_storage_from_data_pointer(storage.data_ptr(), storage.device, storage.nbytes())

@@ -135,6 +135,9 @@ class Recorder(Observer):
                 return self._run_section(operation, section, tensors)
         return self.as_section(request.run)
 
+    def as_section(self, function: Callable[[], Any]) -> Any:
+        return super().as_section(partial(collector.letting_others_capture, function))
+
     def _expect(self, operation: Operation) -> Operation | None:
         done, same_buffers = len(self.tape.operations), self._same_buffers
         if done == 0:

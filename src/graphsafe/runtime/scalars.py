@@ -16,7 +16,7 @@ from graphsafe.runtime.number import Number, example, read, replace_numbers
 from graphsafe.runtime.patches import Patches
 from graphsafe.runtime.section import OnDevice
 from graphsafe.runtime.signature import Places
-from graphsafe.runtime.structure import take_apart
+from graphsafe.runtime.structure import Builder, Flattener, TooDeepError, take_apart
 
 _INT64_LIMIT = 2**63
 
@@ -26,10 +26,8 @@ def upload(function: object, places: Places, args: list[Any], kwargs: dict[str, 
     device = _device(function, [*args, *kwargs.values()])
     for place in places:
         value = argument_at(place, args, kwargs)
-        if isinstance(value, numbers.Integral) and abs(int(value)) < _INT64_LIMIT:
-            exact = torch.full(
-                (), int(value), dtype=torch.bool if type(value) is bool else torch.int64, device=device
-            )
+        if isinstance(value, numbers.Integral) and type(value) is not bool and abs(int(value)) < _INT64_LIMIT:
+            exact = torch.full((), int(value), dtype=torch.int64, device=device)
         elif isinstance(value, float):
             exact = torch.full((), value, dtype=torch.float64, device=device)
         else:
@@ -66,7 +64,18 @@ class WithNumbers:
         kwargs = {name: Number.of(it.exact) if type(it) is OnDevice else it for name, it in kwargs.items()}
         with _BUILDERS.applied(), _FILLERS.applied(), _NEW_FULL.applied(), selections.kept_in_step():
             result = self.function(*args, **kwargs)
-        return read(result) if next(_numbers_in(result, ()), None) else result
+        return _without_numbers(result)
+
+
+def _without_numbers(result: Any) -> Any:
+    parts = Flattener()
+    try:
+        shape = parts.shape_of(result)
+    except TooDeepError:
+        return result
+    if Number not in map(type, parts.tensors):
+        return result
+    return Builder(read(parts.tensors), parts.objects).build(shape)
 
 
 def for_section(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:

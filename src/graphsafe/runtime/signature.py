@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -23,8 +24,23 @@ class Signature:
             p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
         ]
         self._names = self.positional + [p.name for p in parameters if p.kind is p.KEYWORD_ONLY]
+        self._required = [p.name for p in parameters if p.name in self.positional and p.default is p.empty]
         self._any_position = not parameters or inspect.Parameter.VAR_POSITIONAL in kinds
         self._any_name = inspect.Parameter.VAR_KEYWORD in kinds
+
+    def require_accepted_by(self, option: str, other: Callable[..., Any]) -> None:
+        """Refuse a function that can take the required arguments neither by position nor by keyword."""
+        try:
+            theirs = inspect.signature(other)
+        except (TypeError, ValueError):
+            return
+        for args, kwargs in ((self._required, {}), ((), dict.fromkeys(self._required))):
+            with suppress(TypeError):
+                theirs.bind_partial(*args, **kwargs)
+                return
+        raise InputError(
+            f"{option} must take the call's arguments ({', '.join(self._required)}), not {theirs}"
+        )
 
     def places(self, option: str, wanted: object) -> Places:
         """Every position and keyword by which these arguments can arrive."""

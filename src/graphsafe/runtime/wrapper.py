@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any, overload
 
+import torch
+
 from graphsafe.errors import InputError, brief
 from graphsafe.runtime import journal, observer, preparation, private, report
 from graphsafe.runtime.guards import Transparent
@@ -40,6 +42,14 @@ class Graphed(Transparent):
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
+
+    def __getattr__(self, name: str) -> Any:
+        hint = (
+            "; the module is its __wrapped__"
+            if isinstance(vars(self).get("__wrapped__"), torch.nn.Module)
+            else ""
+        )
+        raise AttributeError(f"a graphed function has no attribute {name!r}{hint}")
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy wraps a copy of the module, and starts with no graphs."""
