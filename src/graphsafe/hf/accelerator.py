@@ -97,7 +97,7 @@ class Accelerator(Opaque):
     def forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = next((name for name, value in kwargs.items() if isinstance(value, Cache)), None)
         tokens = kwargs.get("decoder_input_ids" if self._model.config.is_encoder_decoder else "input_ids")
-        decodes = name is not None and tokens is not None and tokens.shape[1:] == (1,) and not args
+        decodes = tokens is not None and tokens.shape[1:] == (1,) and not args
         if self._generation.mirrors is None or name is None or not decodes:
             return self._forward(*args, **kwargs)
         cache = kwargs[name]

@@ -14,7 +14,7 @@ from graphsafe.runtime.memory import overlaps
 from graphsafe.runtime.output_sizes import OutputSizes, Shapes
 from graphsafe.runtime.report import Fallback
 from graphsafe.runtime.source import Location
-from graphsafe.runtime.structure import Flattener, TooDeepError, is_plain_object
+from graphsafe.runtime.structure import take_apart
 from graphsafe.runtime.trace import Trace
 
 _MAX_FAMILIES = 256
@@ -75,8 +75,9 @@ class Padding:
                 for original, stand_in in padded.pairs:
                     if id(stand_in) in changed:
                         original.copy_(corner(stand_in, original.shape))
-        structure, tensors = _take_apart(result, call)
-        if not family.sizes.add(padded.sizes, structure, tuple(tuple(it.shape) for it in tensors)):
+        given = set(map(id, call.objects))
+        structure, parts = take_apart(result, lambda it: id(it) in given or isinstance(it, torch.nn.Module))
+        if not family.sizes.add(padded.sizes, structure, tuple(tuple(it.shape) for it in parts.tensors)):
             family.surprises += 1
             if family.surprises == _MAX_SURPRISES:
                 self._record(self.uncuttable())
@@ -85,7 +86,7 @@ class Padding:
             return True
         shapes = family.sizes.at(padded.lengths)
         if shapes is not None:
-            _cut(tensors, shapes)
+            _cut(parts.tensors, shapes)
         return shapes is not None
 
     def uncuttable(self) -> Fallback:
@@ -106,15 +107,6 @@ class Padding:
                 del self._families[next(iter(self._families))]
             self._families[key] = Family(OutputSizes([bucket.sizes for bucket in self.padder.buckets]))
         return self._families[key]
-
-
-def _take_apart(result: object, call: Call) -> tuple[Hashable, list[torch.Tensor]]:
-    given = set(map(id, call.objects))
-    flattener = Flattener(lambda it: id(it) in given or isinstance(it, torch.nn.Module), is_plain_object)
-    try:
-        return flattener.shape_of(result), flattener.tensors
-    except TooDeepError:
-        return None, []
 
 
 def _cut(tensors: list[torch.Tensor], shapes: Shapes) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,7 +11,6 @@ from graphsafe.errors import InputError, brief
 from graphsafe.runtime import scalars
 from graphsafe.runtime.buckets import Padder
 from graphsafe.runtime.call import Call, UnkeyableError
-from graphsafe.runtime.memory import storage_address
 from graphsafe.runtime.options import Options
 from graphsafe.runtime.padding import Family, Padded, Padding
 from graphsafe.runtime.report import Fallback
@@ -126,15 +125,9 @@ class Pipeline:
         route, router = plan.route, self.router
         trace = route.trace if isinstance(route, Variant) else router.last_trace
         assert self.padding and plan.padded and trace
-        written: Collection[int]
-        if isinstance(route, Variant):
-            written = route.written_arguments
-        else:
-            written = [
-                at
-                for at, it in enumerate(plan.call.tensors)
-                if trace.opaque or storage_address(it) in trace.written
-            ]
+        written = (
+            route.written_arguments if isinstance(route, Variant) else trace.written_among(plan.call.tensors)
+        )
         if self.padding.finish(plan.padded, result, trace, written):
             return result
         if trace.can_run_twice:

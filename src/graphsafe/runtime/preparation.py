@@ -143,7 +143,7 @@ class _Preparation:
     def _save_for_capture(self, variant: Variant, arguments: list[torch.Tensor]) -> None:
         """No mode may make copies inside a capture, but the trace says what it will write."""
         trace, journal = variant.trace, self._journal
-        written = [storage for at, storage in variant.storages.items() if at in trace.written]
+        written = variant.written_storages
         if any(map(journal.is_temporary, written)):
             reason = "it creates its state in its first call, so prepare() cannot put that state back"
             raise self._router.hazard(

@@ -10,7 +10,6 @@ _IN_A_SECTION = "move that part into an @eager function"
 _REMEDIES = {
     "H1": f"keep the value on the device (torch.where, for a branch or mask), or {_IN_A_SECTION}",
     "H2": "pass the data in as a tensor",
-    "H3": "call the function once before graphing it",
     "H4": _IN_A_SECTION,
     "H6": _IN_A_SECTION,
     "H7": "fork from the current stream and join it again; wait for older work before the call",

@@ -88,8 +88,8 @@ def for_section(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[An
 def _numbers_in(data: Any, place: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Number]]:
     if isinstance(data, Number):
         yield place, data
-    elif type(data) in (list, tuple, dict):
-        for index, item in data.items() if type(data) is dict else enumerate(data):
+    elif type(data) in (list, tuple):
+        for index, item in enumerate(data):
             yield from _numbers_in(item, (*place, index))
 
 

@@ -187,9 +187,9 @@ def leaves(shape: Shape, path: str) -> Iterator[tuple[str, Shape]]:
         yield from leaves(part, path + step)
 
 
-def take_apart(value: object) -> tuple[Shape, Flattener]:
-    """A result's shape and leaves, for those who know nothing of the call that made it."""
-    flattener = Flattener(opens=is_plain_object)
+def take_apart(value: object, keeps: Test | None = None) -> tuple[Shape, Flattener]:
+    """A result's shape and leaves. One that is too deep to follow is a single object."""
+    flattener = Flattener(keeps, is_plain_object)
     try:
         return flattener.shape_of(value), flattener
     except TooDeepError:

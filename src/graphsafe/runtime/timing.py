@@ -25,7 +25,7 @@ def _time_eager(router: Router, variant: Variant, budget: int, rerun: bool | Non
     assert graph is not None
     if trace.has_sections or trace.groups:
         return "an eager call cannot be timed, as that would repeat its sections or collectives"
-    written = [storage for at, storage in variant.storages.items() if at in trace.written]
+    written = variant.written_storages
     if rerun is False or (rerun is None and (written or trace.opaque or trace.draws)):
         return "explain(rerun=True) times an eager call beside it, and restores what that writes"
     captured = graph.inputs.captured

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from graphsafe.runtime.memory import span_elements
+from graphsafe.runtime.memory import span_elements, storage_address
 from graphsafe.runtime.modes import Modes
 from graphsafe.runtime.operators import changes_only_layout, draws
 from graphsafe.runtime.report import Fallback
@@ -40,6 +40,10 @@ class Trace:
     @property
     def draws(self) -> bool:
         return any(draws(operation.operator) for operation in self.operations)
+
+    def written_among(self, arguments: Sequence[torch.Tensor]) -> set[int]:
+        """Of the observed call's tensors, the indices of those that it may have written."""
+        return {at for at, it in enumerate(arguments) if self.opaque or storage_address(it) in self.written}
 
     @property
     def can_run_twice(self) -> bool:

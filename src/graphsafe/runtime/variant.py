@@ -45,13 +45,17 @@ class Variant:
         self._unguarded = [
             (s, at) for at, s in trace.touched.items() if at not in state.storages and not frozen
         ]
-        addresses = [storage_address(tensor) for tensor in call.tensors]
-        self.written_arguments = {i for i, at in enumerate(addresses) if trace.opaque or at in trace.written}
+        self.written_arguments = trace.written_among(call.tensors)
         # Holding these is what keeps their addresses from being recycled.
         self.in_place = {index: call.tensors[index].detach() for index in self._uncopyable(call)}
         self.storages.update((storage_address(t), t.untyped_storage()) for t in self.in_place.values())
-        self._copied = [index for index in range(len(addresses)) if index not in self.in_place]
+        self._copied = [index for index in range(len(call.tensors)) if index not in self.in_place]
         self.own_generators = {at: it for at, it in enumerate(call.generators) if self._is_shared(it)}
+
+    @property
+    def written_storages(self) -> list[torch.UntypedStorage]:
+        """The state, and the arguments used in place, that its operators write."""
+        return [storage for at, storage in self.storages.items() if at in self.trace.written]
 
     def _uncopyable(self, call: Call) -> set[int]:
         """Static arguments, those whose copy would miss or hide a write to state, and their aliases."""

@@ -18,7 +18,7 @@ from graphsafe.runtime.report import Fallback
 from graphsafe.runtime.section import intercepted
 from graphsafe.runtime.section_echo import SectionEcho
 from graphsafe.runtime.source import Location
-from graphsafe.runtime.structure import Flattener, Shape, TooDeepError, is_plain_object, leaves
+from graphsafe.runtime.structure import Shape, leaves, take_apart
 from graphsafe.runtime.trace import Trace
 from graphsafe.runtime.variant import Variant, all_roots
 
@@ -87,9 +87,8 @@ class Verification:
     def _save_state(self) -> Journal:
         variant, trace, call = self.variant, self.variant.trace, self.eager.call
         journal = Journal(self.budget // 2)  # Each is held twice: as it was, and as the replay left it.
-        journal.save(
-            storage for at, storage in variant.storages.items() if at in trace.written and not trace.opaque
-        )
+        if not trace.opaque:
+            journal.save(variant.written_storages)
         if trace.opaque or trace.opaque_sections:
             journal.save_tensors(variant.state.writable_tensors(call.tensors))
         elif variant.written_arguments:
@@ -110,11 +109,8 @@ class Verification:
                 not torch.is_tensor(value) and self.variant.state.number_of(value) is not None
             )
 
-        flattener = Flattener(lasting, is_plain_object)
-        try:
-            return flattener.shape_of(result), flattener.tensors
-        except TooDeepError:
-            return ("object", 0), []
+        shape, parts = take_apart(result, lasting)
+        return shape, parts.tensors
 
     def _in_results(self, shape: Shape, tensors: list[torch.Tensor], result: object) -> Iterator[str]:
         expected_shape, expected = self._take_apart(result)
