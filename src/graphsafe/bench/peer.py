@@ -1,5 +1,7 @@
 """transformers' own `generate`, with its defaults, for comparison in the same run."""
 
+from typing import Any
+
 import torch
 from transformers import AutoModelForCausalLM, GenerationConfig
 
@@ -16,11 +18,14 @@ def transformers_generate(
     else:
         model = AutoModelForCausalLM.from_pretrained(checkpoint.folder, dtype=dtype).to(device)
     model.eval().generation_config = GenerationConfig(do_sample=False, pad_token_id=0)  # No end token.
+    return torch.inference_mode()(generate_with(model))
 
-    @torch.inference_mode()
+
+def generate_with(model: Any, **options: Any) -> Generate:
     def generate(prompts: list[list[int]], new_tokens: int) -> object:
-        ids = torch.tensor(prompts, device=device)
-        output = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=new_tokens).tolist()
+        ids = torch.tensor(prompts, device=model.device)
+        mask = torch.ones_like(ids)
+        output = model.generate(ids, attention_mask=mask, max_new_tokens=new_tokens, **options).tolist()
         if len(output[0]) != len(prompts[0]) + new_tokens:
             raise RuntimeError("transformers stopped early, so its time would mean nothing")
         return output

@@ -11,8 +11,9 @@ from typing import Any
 import torch
 import transformers
 
+from graphsafe.bench.peer import generate_with
 from graphsafe.bench.shapes import SHAPES
-from graphsafe.bench.workloads import WORKLOADS, Generate, random_prompts
+from graphsafe.bench.workloads import WORKLOADS, random_prompts
 from graphsafe.hf import accelerate
 from graphsafe.runtime import GraphStats, graphed
 
@@ -101,7 +102,7 @@ class RuntimeSuite:
         )
 
         def measure(contender: str, repeats: int, **options: Any) -> None:
-            generate, started = self._generator(model, options), time.perf_counter()
+            generate, started = generate_with(model, **options), time.perf_counter()
             generate(prompts(1, workload.prompt_tokens), workload.new_tokens)
             rows[1].values[contender] = time.perf_counter() - started
             rows[0].values[contender] = statistics.median(
@@ -125,15 +126,6 @@ class RuntimeSuite:
                     max_cache_len=workload.prompt_tokens + workload.new_tokens,
                 )
         return rows
-
-    def _generator(self, model: Any, options: dict[str, Any]) -> Generate:
-        def generate(prompts: list[list[int]], new_tokens: int) -> object:
-            ids = torch.tensor(prompts, device=self._device)
-            return model.generate(
-                ids, attention_mask=torch.ones_like(ids), max_new_tokens=new_tokens, **options
-            ).tolist()
-
-        return generate
 
     def _bare_decode_step(self, model: Any, length: int) -> float:
         """The step alone, on a static cache, with none of `generate` round it."""

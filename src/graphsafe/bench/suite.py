@@ -98,7 +98,7 @@ class Suite:
             if not all(math.isfinite(result.outputs[0].cumulative_logprob) for result in checked):
                 raise InputError(f"{name} gives logits that are not finite in {self._dtype_name}")
             least = peer = None
-            if label == "latency":
+            if workload.unit == "ms/token":
                 least = floor.step_bytes(checkpoint, self.dtype, workload) / self._bandwidth * 1e3
             if theirs:
                 peer = self._median(f"transformers {label}", partial(workload.measure, theirs, prompts))

@@ -12,7 +12,7 @@ from graphsafe.cli.options import Device, Dtype, Graphs
 from graphsafe.cli.terminal import note, show
 from graphsafe.errors import InputError, require_choice, require_integer
 
-_WORKLOADS = ("latency", "throughput", "prefill", "startup")
+_WORKLOADS = ("latency", "throughput", "prefill", "long", "startup")
 _CASES = ("call", "bert", "generate")
 _CONTENDERS = ("graphsafe", "eager", "bare graph", "torch.compile")
 _GRAPHED_COLUMNS = "{:<34} {:>10} {:>10} {:>11} {:>14}\n"
