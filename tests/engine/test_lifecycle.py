@@ -139,10 +139,9 @@ def test_all_graphs_together_take_under_a_gigabyte(tmp_path, name):
         mixed = {
             pad(StepShape(False, 8 * size, rows), 2048, 256) for size in sizes for rows in (1, 8, 64, 256)
         }
-        for _ in range(2):
-            for shape in sorted(decodes | mixed):
-                runner._rehearse(shape)
-            for shape in sorted(decodes):
+        for shape in sorted([*decodes, *mixed] * 2):  # The second call captures.
+            runner._rehearse(shape)
+            if shape.decode:
                 runner._rank(shape.rows)
         graphs = llm.stats().graphs
     print(f"{graphs.graphs} graphs take {graphs.bytes / 2**20:.0f} MiB")
