@@ -66,3 +66,10 @@ def talker(tmp_path_factory):
     folder = save_variant("llama", tmp_path_factory.mktemp("talker"))
     byte_tokenizer().save_pretrained(folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def cut(tmp_path_factory):
+    from support.models import real_weight_cut
+
+    return real_weight_cut(tmp_path_factory.mktemp("cut"))

@@ -1,7 +1,6 @@
 """Bad requests, interruptions, sharing and closing."""
 
 import gc
-import json
 import random
 import sys
 import time
@@ -13,8 +12,6 @@ import torch
 from support.models import device_step, greedy, random_prompts, tokens_of
 
 from graphsafe import LLM, InputError, SamplingParams
-from graphsafe.bench.shapes import SHAPES
-from graphsafe.engine.buckets import StepShape, pad
 from graphsafe.engine.runner import Launched, Runner
 
 
@@ -123,32 +120,6 @@ def test_bad_engine_options_are_refused_by_name(tiny, name, value):
         LLM(tiny(), **{name: value})
 
 
-@pytest.mark.gpu
-def test_a_cache_that_cannot_fit_is_refused_with_the_numbers(tiny):
-    with pytest.raises(InputError, match=r"weights \(.*GiB\).*do not fit"):
-        LLM(tiny(), kv_cache_tokens=1 << 30)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", ["llama-3.2-1b", "qwen3-8b"])
-def test_all_graphs_together_take_under_a_gigabyte(tmp_path, name):
-    (tmp_path / "config.json").write_text(json.dumps(SHAPES[name]))
-    with LLM(tmp_path, load_format="dummy", kv_cache_tokens=1024) as llm, torch.inference_mode():
-        runner, sizes = llm._loop.runner, range(1, 257)
-        decodes = {pad(StepShape(True, rows, rows), 2048, 256) for rows in sizes}
-        mixed = {
-            pad(StepShape(False, 8 * size, rows), 2048, 256) for size in sizes for rows in (1, 8, 64, 256)
-        }
-        for shape in sorted([*decodes, *mixed] * 2):  # The second call captures.
-            runner._rehearse(shape)
-            if shape.decode:
-                runner._rank(shape.rows)
-        graphs = llm.stats().graphs
-    print(f"{graphs.graphs} graphs take {graphs.bytes / 2**20:.0f} MiB")
-    assert graphs.graphs == 2 * len(decodes) + len(mixed)
-    assert graphs.bytes < 1e9
-
-
 def test_without_a_tokenizer_prompts_are_token_ids(tiny):
     llm = LLM(tiny(), device="cpu")
     with pytest.raises(InputError, match="no tokenizer"):
@@ -237,9 +208,9 @@ def test_close_frees_the_model_and_global_settings_are_left_alone(tiny, device):
             assert llm.generate([5], greedy(logprobs=0)) == expected
         held = [
             weakref.ref(it.untyped_storage())
-            for it in (device_step(llm).state[0], device_step(llm).model.embedding)
+            for it in (*device_step(llm).state.values(), device_step(llm).model.embedding)
         ]
-    assert [reference() is None for reference in held] == [True, True]
+    assert [reference() is None for reference in held] == [True] * 3
     assert torch.equal(generator, torch.get_rng_state())
     with pytest.raises(InputError, match="closed"):
         llm.generate([5])

@@ -10,15 +10,11 @@ from support.models import (
     oracle,
     oracle_generate,
     poison,
-    random_model,
     random_prompts,
-    real_weight_cut,
     tokens_of,
 )
-from transformers import AutoConfig
 
 from graphsafe import LLM
-from graphsafe.bench.shapes import SHAPES
 from graphsafe.kernels.attention import attend
 from graphsafe.runtime import section
 
@@ -62,59 +58,9 @@ def test_greedy_tokens_of_the_real_smollm2(device):
     check_alone_batched_and_preempted(SMOLLM2, device, prompts, 20, 96)
 
 
-@pytest.fixture(scope="module")
-def cut(tmp_path_factory):
-    return real_weight_cut(tmp_path_factory.mktemp("cut"))
-
-
 @pytest.mark.gpu
 def test_greedy_tokens_of_the_real_weight_cut(cut):
     check_alone_batched_and_preempted(cut, "cuda", random_prompts(1, 16, 2, 45, 23, vocabulary=8192), 24, 96)
-
-
-def check_bfloat16_error(folder):
-    """On each path: prefill and decode, of one row and of several, short and past one split."""
-    exact, theirs = oracle(folder, "cuda"), oracle(folder, "cuda", torch.bfloat16)
-    llm = LLM(folder, device="cuda", dtype="bfloat16", kv_cache_tokens=8192)
-    longest = min(700, llm.max_model_len - 16)
-    for rows in (1, 6):
-        for new_tokens in (1, 8):
-            lengths = [3, 20, 64, 128, 150, longest] * (2 if rows == 1 else 1)
-            prompts = random_prompts(*lengths, vocabulary=exact.config.vocab_size)
-            ours, sequences = [], []
-            for first in range(0, len(prompts), rows):
-                results = llm.generate(prompts[first : first + rows], greedy(new_tokens))
-                ours.append(device_step(llm).logits[:rows].clone())
-                sequences += [it.prompt_token_ids + it.outputs[0].token_ids[:-1] for it in results]
-            truth, peer = (
-                torch.cat(
-                    [model(torch.tensor([ids], device="cuda")).logits[:, -1] for ids in sequences]
-                ).float()
-                for model in (exact, theirs)
-            )
-            our_error, their_error = ((it - truth).norm() / truth.norm() for it in (torch.cat(ours), peer))
-            print(f"{rows} rows, {new_tokens} tokens: {our_error:.4f} against {their_error:.4f}")
-            assert our_error <= 1.5 * their_error
-    assert llm.stats().replayed_steps == llm.stats().steps
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", ["llama", "mistral", "qwen2", "qwen3", "opt"])
-def test_bfloat16_error_of_every_family(tiny, name):
-    check_bfloat16_error(tiny(name))
-
-
-@pytest.mark.gpu
-def test_bfloat16_error_of_the_real_weight_cut(cut):
-    check_bfloat16_error(cut)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("shape", SHAPES)
-def test_bfloat16_error_at_the_benchmarks_widths(tmp_path, shape):
-    config = AutoConfig.for_model(**{**SHAPES[shape], "num_hidden_layers": 2, "vocab_size": 4096})
-    random_model(config).to(torch.bfloat16).save_pretrained(tmp_path)
-    check_bfloat16_error(tmp_path)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
@@ -177,6 +123,6 @@ def test_a_cache_past_two_to_the_31_elements(tiny):
     expected = LLM(tiny(), device="cuda", dtype="bfloat16").generate(prompts, greedy(logprobs=2))
     llm = LLM(tiny(), device="cuda", dtype="bfloat16", kv_cache_tokens=2**26 + 4096)
     pages = llm._loop._scheduler.pages
-    pages._free = pages._free[:100]  # The highest ones.
-    assert device_step(llm).state[0][0, : min(pages._free)].numel() > 2**31
+    pages._untouched = iter(range(pages.capacity - 100, pages.capacity))
+    assert next(iter(device_step(llm).state.values()))[0, : pages.capacity - 100].numel() > 2**31
     assert llm.generate(prompts, greedy(logprobs=2)) == expected

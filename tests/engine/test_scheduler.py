@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from graphsafe.cache.allocator import PAGE_TOKENS, Allocator
 from graphsafe.engine.buckets import StepShape, pad
-from graphsafe.engine.scheduler import Scheduler, Sequence, is_decode
+from graphsafe.engine.scheduler import Scheduler, Sequence
 
 
 @given(st.lists(st.integers(-4, 4), max_size=40))
@@ -31,10 +31,6 @@ def test_a_double_free_is_an_error():
     allocator.give_back(numbers)
     with pytest.raises(KeyError):
         allocator.give_back(numbers)
-
-
-def test_a_one_token_prompt_is_not_a_decode():
-    assert [is_decode(*row) for row in ((0, 1), (5, 1), (5, 2))] == [False, True, False]
 
 
 def following(tokens):
@@ -90,6 +86,9 @@ def test_every_request_finishes_with_its_own_tokens(requests, pages, slots, budg
         oldest_can_advance = unfinished and not unfinished[0].unread
         plan = scheduler.plan()
         assert plan.tokens == sum(row.size for row in plan.rows) <= budget
+        fresh = [row for row in plan.rows if row.sequence in plan.admitted]
+        assert all(row.start == 0 for row in fresh)
+        assert not fresh or plan.kind != "decode"
         assert not oldest_can_advance or plan.rows[0].sequence is unfinished[0]
         assert all(bool(sequence.pages) == bool(sequence.slot) for sequence in unfinished)
         ready, in_flight = in_flight, device.run(plan)

@@ -9,7 +9,9 @@ from graphsafe.kernels.attention import attend
 PAGE = 16
 
 
-def make_step(rows, dtype, heads, kv_heads, width, *, rope=True, norms=False, window=0, padding=2):
+def make_step(
+    rows, dtype, heads, kv_heads, width, *, rope=True, norms=False, sinks=False, window=0, padding=2
+):
     """`rows` is (cached tokens, new tokens). The pages are shuffled, and what is not cached is NaN."""
     most_pages = max(cached + new for cached, new in rows) // PAGE + 1
     pages = torch.randperm(len(rows) * most_pages).view(len(rows), -1) + 1
@@ -34,6 +36,7 @@ def make_step(rows, dtype, heads, kv_heads, width, *, rope=True, norms=False, wi
         *vectors,
         turns,
         *gains,
+        torch.randn(heads) * 3 if sinks else None,
         torch.zeros(512, dtype=torch.int32),
         0.01,
         window,
@@ -54,6 +57,7 @@ def make_step(rows, dtype, heads, kv_heads, width, *, rope=True, norms=False, wi
         ((4, 2, 128), {"norms": True}),
         ((2, 2, 80), {"rope": False}),
         ((7, 1, 24), {"window": 100, "norms": True}),
+        ((6, 2, 64), {"sinks": True, "window": 300}),
         ((2, 1, 256), {"window": 5}),
     ],
 )
@@ -66,7 +70,7 @@ def test_triton_matches_the_twin(device, dtype, rows, shape, options):
     cache, expected_cache = after[1][:, 1:].cpu(), expected_after[1][:, 1:]
     assert torch.equal(cache.isnan(), expected_cache.isnan())
     assert_near(cache.nan_to_num(), expected_cache.nan_to_num(), dtype)
-    assert not after[9].any()
+    assert not after[10].any()
 
 
 @pytest.mark.gpu

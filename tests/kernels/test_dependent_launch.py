@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,17 +9,22 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from graphsafe import LLM
 from graphsafe.kernels.registry import EARLY_READS
-from graphsafe.layers.rope import Rope
 
 DEPENDENT = {"_matrix_vector", "_rms_norm", "_finish", "attend_one_token", "store_tokens", "attend_tiles",
-             "_scan_chunks", "_choose"}  # fmt: skip
+             "_scan_chunks", "_choose", "update_one_token", "convolve_tiles", "scan_rows", "choose_experts",
+             "sort_pairs", "multiply_groups", "add_shares", "experts_up", "experts_down"}  # fmt: skip
 
 
 @pytest.mark.parametrize("capability", [80, 90])
 def test_kernels_compile_with_dependent_launch_only_from_sm90(tiny, capability):
     pytest.importorskip("triton")
     run = run_python(
-        "-m", "support.compile_kernels", tiny("qwen3"), capability, env={"TRITON_INTERPRET": "0"}
+        "-m",
+        "support.compile_kernels",
+        capability,
+        tiny("granite-moe"),
+        tiny("gpt-oss-mxfp4"),
+        env={"TRITON_INTERPRET": "0"},
     )
     assert run.returncode == 0, run.stderr
     waits = json.loads(run.stdout)
@@ -27,11 +33,12 @@ def test_kernels_compile_with_dependent_launch_only_from_sm90(tiny, capability):
 
 
 @pytest.mark.gpu
-def test_the_path_for_older_gpus_gives_the_same_bits(tiny, monkeypatch):
+@pytest.mark.parametrize("name", ["qwen3", "granite-moe"])
+def test_the_path_for_older_gpus_gives_the_same_bits(tiny, monkeypatch, name):
     from graphsafe.kernels.gpu.launch import dependent
 
     def logits():
-        llm = LLM(tiny("qwen3"), device="cuda", dtype="bfloat16")
+        llm = LLM(tiny(name), device="cuda", dtype="bfloat16")
         outputs = [
             llm.generate(random_prompts(*lengths), greedy(40, logprobs=3)) for lengths in ([90], [5, 70])
         ]
@@ -77,18 +84,22 @@ def early_read_races(llm):
     return checker.races
 
 
-@pytest.mark.parametrize("name", ["qwen3", "dynamic-rope", "opt", "opt-norms-after"])
+@pytest.mark.parametrize(
+    "name",
+    ["qwen3", "dynamic-rope", "opt", "opt-norms-after", "falcon-h1", "granite-moe", "mamba2", "gpt-oss"],
+)
 def test_nothing_that_a_kernel_reads_early_may_still_be_being_written(tiny, name):
     assert not early_read_races(LLM(tiny(name), device="cpu", graphs="off"))
 
 
-def test_the_checker_sees_rope_computed_just_before_attention(tiny):
+def test_the_checker_sees_rope_computed_just_before_attention(tiny, monkeypatch):
     llm = LLM(tiny(), device="cpu", graphs="off")
     model = device_step(llm).model
 
     def forward(batch):
         stream = torch.nn.functional.embedding(batch.token_ids, model.embedding)
-        return model.layers[0][0].add_to(stream, batch, batch.state[0], Rope.turns(model.rope, batch))
+        model.blocks[0].add_to(stream, replace(batch, turns=model.rope.turns(batch)))
+        return stream
 
-    model.forward = forward
+    monkeypatch.setattr(type(model), "forward", staticmethod(forward))
     assert set(early_read_races(llm)) == {"turns"}

@@ -125,7 +125,7 @@ class Trap:
 
 
 BROKEN = {
-    "unknown architecture 'gpt9'.*llama, mistral": config(model_type="gpt9"),
+    "unknown architecture 'gpt9'.*llama, mamba2": config(model_type="gpt9"),
     "unknown architecture 'LlamaForSequenceClassif": config(architectures=["LlamaForSequenceClassification"]),
     f"lacks the tensor {NORM}": lambda it: rewrite(
         it, lambda old: {n: t for n, t in old.items() if n != NORM}

@@ -1,6 +1,6 @@
 """Compiles the kernels of a decode and a mixed step without a GPU, and prints which use dependent launch.
 
-python -m support.compile_kernels FOLDER CAPABILITY
+python -m support.compile_kernels CAPABILITY FOLDER...
 """
 
 import json
@@ -17,7 +17,8 @@ from graphsafe.kernels.gpu import launch
 from support.models import greedy
 
 
-def compile_kernels(folder, capability, **options):
+def compile_instead_of_running(capability):
+    """Returns a dict that every later launch adds its binary to."""
     target, compiled, real_run = GPUTarget("cuda", capability, 32), {}, JITFunction.run
     driver.set_active(
         SimpleNamespace(get_current_target=lambda: target, get_current_device=int, get_current_stream=int)
@@ -29,21 +30,23 @@ def compile_kernels(folder, capability, **options):
         compiled[binary.hash] = binary
 
     JITFunction.run = compile_only
+    real_mm = torch.mm  # Only cuBLAS can give the product another dtype.
+    torch.mm = lambda a, b, dtype=None, out=None: real_mm(a, b).to(dtype or a.dtype)
+    return compiled
 
-    class AlsoCompile(torch.utils._python_dispatch.TorchDispatchMode):
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+
+class AlsoLaunch(torch.utils._python_dispatch.TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.namespace == "graphsafe":
             name = func.__name__.partition(".")[0]
-            needs_cublas = name == "project" and len(args[1]) > 1 and args[0].dtype != args[1].dtype
-            if func.namespace == "graphsafe" and not needs_cublas:
-                registry.gpu_form(name)(*(it.clone() if torch.is_tensor(it) else it for it in args))
-            return func(*args, **(kwargs or {}))
-
-    llm = LLM(folder, device="cpu", dtype="bfloat16", graphs="off", kv_cache_tokens=256, **options)
-    with AlsoCompile():
-        llm.generate([5, 6, 7], greedy(2))
-    return list(compiled.values())
+            registry.gpu_form(name)(*(it.clone() if torch.is_tensor(it) else it for it in args))
+        return func(*args, **(kwargs or {}))
 
 
 if __name__ == "__main__":
-    kernels = compile_kernels(sys.argv[1], int(sys.argv[2]))
-    print(json.dumps({kernel.name: "griddepcontrol" in kernel.asm["ptx"] for kernel in kernels}))
+    kernels = compile_instead_of_running(int(sys.argv[1]))
+    for folder in sys.argv[2:]:
+        llm = LLM(folder, device="cpu", dtype="bfloat16", graphs="off", kv_cache_tokens=256)
+        with AlsoLaunch():
+            llm.generate([5, 6, 7], greedy(2))
+    print(json.dumps({kernel.name: "griddepcontrol" in kernel.asm["ptx"] for kernel in kernels.values()}))

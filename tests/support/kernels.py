@@ -1,5 +1,7 @@
 """Runs an operator's Triton form: on the GPU if there is one, and otherwise in Triton's interpreter."""
 
+import functools
+
 import pytest
 import torch
 
@@ -14,9 +16,23 @@ FLOAT32_TARGETS = [INTERPRETED, pytest.param("cuda", torch.float32, marks=_GPU, 
 TARGETS = [*FLOAT32_TARGETS, pytest.param("cuda", torch.bfloat16, marks=_GPU, id="gpu-bf16")]
 
 
+@functools.cache
+def _mend_interpreter():
+    """It labels a comparison of scalars with their type, and then refuses the result as part of a mask."""
+    interpreter = pytest.importorskip("triton.runtime.interpreter")
+    real = interpreter.InterpreterBuilder.create_splat
+
+    def splat(builder, kind, value):
+        if value.data.dtype == bool:
+            value = interpreter.TensorHandle(value.data, interpreter.tl.int1)
+        return real(builder, kind, value)
+
+    interpreter.InterpreterBuilder.create_splat = splat
+
+
 def both_forms(name, device, *arguments):
     """For Triton and then the twin: what it returned, and its arguments afterwards. The twin gets float32."""
-    pytest.importorskip("triton")
+    _mend_interpreter()
 
     def run(function, convert):
         own = [convert(value).clone() if isinstance(value, torch.Tensor) else value for value in arguments]

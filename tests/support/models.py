@@ -1,12 +1,16 @@
 """Small random checkpoints that transformers builds and saves, and transformers as the oracle for them."""
 
+import inspect
 import json
 import os
 import random
 from pathlib import Path
 
 import torch
+from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+from transformers.models.mamba2.modeling_mamba2 import Mamba2RMSNormGated
 
 from graphsafe import SamplingParams
 
@@ -56,23 +60,107 @@ VARIANTS = {
 }
 
 
-def random_model(config):
+# Older transformers norm all of a mixer's groups together, unlike the published models.
+_GROUPS = 2 if "group_size" in inspect.signature(Mamba2RMSNormGated).parameters else 1
+CHUNK = 16
+_MAMBA = {"mamba_n_heads": 8, "mamba_d_state": 24, "mamba_chunk_size": CHUNK}
+_FALCON = {
+    **_MAMBA, **_rope("default"), "mamba_d_ssm": 160, "head_dim": 32, "embedding_multiplier": 5.6,
+    "lm_head_multiplier": 0.7, "key_multiplier": 0.6, "attention_in_multiplier": 1.2,
+    "attention_out_multiplier": 0.9, "ssm_in_multiplier": 1.25, "ssm_out_multiplier": 0.8,
+    "mlp_multipliers": [0.85, 0.55], "ssm_multipliers": [0.75, 1.1, 0.65, 1.3, 0.5],
+}  # fmt: skip
+_GRANITE = {
+    **_MAMBA, "layer_types": ["mamba", "attention", "mamba"], "num_hidden_layers": 3,
+    "shared_intermediate_size": 72, "embedding_multiplier": 3, "logits_scaling": 1.5,
+    "residual_multiplier": 0.7, "attention_multiplier": 0.15, "tie_word_embeddings": True,
+}  # fmt: skip
+_GRANITE_EXPERTS = {"num_local_experts": 12, "num_experts_per_tok": 3, "intermediate_size": 40}
+_MAMBA2 = {"num_heads": 8, "head_dim": 24, "state_size": 24, "chunk_size": CHUNK, "layer_norm_epsilon": 1e-3}
+_QWEN_EXPERTS = {"num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 40, "head_dim": 32}
+_GPT_OSS = {
+    "num_local_experts": 12, "num_experts_per_tok": 3, "head_dim": 32, "sliding_window": 20,
+    **_rope("yarn", factor=8.0, truncate=False, **_ORIGINAL),
+}  # fmt: skip
+RECURRENT = {
+    "falcon-h1": ("falcon_h1", _FALCON),
+    "falcon-h1-biased": (
+        "falcon_h1",
+        {
+            **_FALCON,
+            **dict.fromkeys(("attention_bias", "mlp_bias", "mamba_proj_bias", "projectors_bias"), True),
+            "mamba_rms_norm": True,
+            "mamba_n_groups": 2,
+            "mamba_d_conv": 3,
+            "mamba_conv_bias": False,
+        },
+    ),
+    "granite-moe": ("granitemoehybrid", {**_GRANITE, **_GRANITE_EXPERTS, "position_embedding_type": "nope"}),
+    "granite-dense": (
+        "granitemoehybrid",
+        {**_GRANITE, "num_local_experts": 0, "num_experts_per_tok": 0, "position_embedding_type": "rope"},
+    ),
+    "mamba2": ("mamba2", {**_MAMBA2, "n_groups": _GROUPS, "use_bias": True}),
+}
+WITH_EXPERTS = {
+    "granite-moe": RECURRENT["granite-moe"],
+    "qwen3-moe": ("qwen3_moe", {**_QWEN_EXPERTS, "norm_topk_prob": True}),
+    "qwen3-moe-half-dense": ("qwen3_moe", {**_QWEN_EXPERTS, "mlp_only_layers": [0]}),
+    "gpt-oss": ("gpt_oss", _GPT_OSS),
+    "gpt-oss-mxfp4": ("gpt_oss", {**_GPT_OSS, "quantization_config": {"quant_method": "mxfp4"}}),
+}
+_ALL = VARIANTS | RECURRENT | WITH_EXPERTS
+
+
+def random_model(config, device="cpu"):
     """Every weight is away from its default, and large enough for attention to matter."""
-    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
-    generator = torch.Generator().manual_seed(0)
+    with torch.device(device):
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    generator = torch.Generator(device).manual_seed(0)
     for name, weight in model.named_parameters():
-        if weight.ndim == 2:
-            weight.data.normal_(0, 1.5 * weight.shape[1] ** -0.5, generator=generator)
-        else:
-            weight.data.normal_(float(name.endswith("weight")), 0.2, generator=generator)
+        if name.endswith(("dt_bias", "A_log")):  # Some heads forget within a token, and some remember all.
+            weight.data.normal_(-1, 1.5, generator=generator)
+        elif weight.ndim == 1 or name.endswith("bias"):
+            weight.data.normal_(float(name.endswith(("weight", ".D", "sinks"))), 0.2, generator=generator)
+        else:  # gpt-oss stores its experts transposed, and they need large values to reach its limit.
+            oss = config.model_type == "gpt_oss" and weight.ndim == 3
+            gain = (4 if "gate_up" in name else 0.15) if oss else 1.5
+            weight.data.normal_(0, gain * (weight.shape[1 if oss else -1] or 1) ** -0.5, generator=generator)
     return model
 
 
-def save_variant(name, folder):
-    family, settings = VARIANTS[name]
-    config = AutoConfig.for_model(family, **{**_SIZES, **({} if family == "opt" else _GATED), **settings})
-    random_model(config).save_pretrained(folder)
+def save_random(folder, family, device="cpu", dtype=torch.float32, **settings):
+    """For MXFP4, the folder `unpacked` within it holds the same model as transformers unpacks it."""
+    quantization = settings.pop("quantization_config", None)
+    model = random_model(AutoConfig.for_model(family, **settings), device).to(dtype)
+    if not quantization:
+        model.save_pretrained(folder)
+        return folder
+    generator, tensors = torch.Generator(device).manual_seed(1), model.state_dict()
+    for name in [name for name in tensors if name.endswith("_proj")]:
+        weight = tensors.pop(name)
+        experts, inputs, outputs = weight.shape
+        options = {"generator": generator, "dtype": torch.uint8, "device": device}
+        middle = 127 + round((weight.std() / 4).log2().item())
+        blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), **options)
+        scales = torch.randint(middle - 1, middle + 2, blocks.shape[:-1], **options)
+        tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+        weight.copy_(convert_moe_packed_tensors(blocks, scales))
+    model.save_pretrained(folder / "unpacked")
+    save_file(tensors, folder / "model.safetensors")
+    model.config.save_pretrained(folder)
+    edit_json(folder / "config.json", quantization_config=quantization)
     return folder
+
+
+def save_variant(name, folder, **changes):
+    family, settings = _ALL[name]
+    sizes = {**_SIZES, **({} if family == "opt" else _GATED)}
+    if family == "mamba2":
+        sizes = {
+            name: size for name, size in _SIZES.items() if "attention" not in name and "position" not in name
+        }
+    return save_random(folder, family, **{**sizes, **settings, **changes})
 
 
 def real_weight_cut(folder):
@@ -88,6 +176,7 @@ def real_weight_cut(folder):
 
 
 def oracle(folder, device="cpu", dtype=torch.float32):
+    folder = unpacked if (unpacked := Path(folder, "unpacked")).exists() else folder
     return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(device).eval()
 
 
@@ -120,10 +209,32 @@ def device_step(llm):
     return llm._loop.runner.step
 
 
+def record_logits(llm):
+    """From now on, a dict from each sequence's prompt to the logits of every token that is sampled for it."""
+    runner, recorded = llm._loop.runner, {}
+
+    def launch(plan):
+        launched = type(runner).launch(runner, plan)
+        for logits, row in zip(runner.step.logits[: len(plan.rows)].clone(), plan.rows, strict=True):
+            if row.samples:
+                prompt = tuple(row.sequence.token_ids[: row.sequence.prompt_length])
+                recorded.setdefault(prompt, []).append(logits)
+        return launched
+
+    runner.launch = launch
+    return recorded
+
+
+def oracle_logits(model, prompt, tokens):
+    """Of each of the tokens, from one pass with no cache."""
+    ids = torch.tensor([[*prompt, *tokens[:-1]]], device=model.device)
+    return model(ids, use_cache=False).logits[0, len(prompt) - 1 :].float()
+
+
 def poison(llm):
     """Fill all that the engine has not written yet with NaN, so that reading it shows."""
     step = device_step(llm)
-    for tensor in (*step.state, step.logits, step.bias):
+    for tensor in (*step.state.values(), step.logits, step.bias):
         tensor.fill_(float("nan"))
     step.occurrences.fill_(7)
     return llm

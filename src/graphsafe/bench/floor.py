@@ -7,7 +7,11 @@ import torch
 from graphsafe.bench.workloads import Workload
 from graphsafe.cache.allocator import PAGE_TOKENS
 from graphsafe.cache.state import state_bytes
+from graphsafe.layers.attention import Attention
+from graphsafe.layers.block import SideBySide
+from graphsafe.layers.experts import Experts
 from graphsafe.models.checkpoint import Checkpoint
+from graphsafe.models.decoder import Decoder
 
 _KNOWN_BANDWIDTH = {"NVIDIA H100 80GB HBM3": 3.1e12}  # What plain matrix-vector kernels sustain.
 _PROBE_BYTES = 1 << 30
@@ -26,10 +30,18 @@ def bandwidth(device: torch.device) -> float:
 
 
 def step_bytes(checkpoint: Checkpoint, dtype: torch.dtype, workload: Workload) -> float:
-    """Every weight but the token lookup table, and the keys and values of the mean context."""
-    model, weights = checkpoint.build(dtype, torch.device("cpu"), dummy=True)  # Allocated, never touched.
-    config = checkpoint.config
+    """The weights that one token uses, the keys and values of the mean context, and recurrent state."""
+    model, weights = checkpoint.build(dtype, torch.device("meta"), dummy=True)
+    config, context = checkpoint.config, workload.prompt_tokens + workload.new_tokens / 2
     width = getattr(config, "word_embed_proj_dim", config.hidden_size)
     table = 0 if config.tie_word_embeddings else model.vocab_size * width * dtype.itemsize
-    context = workload.requests * (workload.prompt_tokens + workload.new_tokens / 2)
-    return weights.nbytes - table + state_bytes(model.state, 1, 0) * context / PAGE_TOKENS
+    total = weights.nbytes - table + state_bytes(model.state, 1, 0) * context / PAGE_TOKENS
+    total += state_bytes(model.state, 0, 1)
+    for block in model.blocks if isinstance(model, Decoder) else ():
+        part = block.second if isinstance(block, SideBySide) else block
+        if isinstance(part, Experts):
+            matrices = sum(it.nbytes for it in (*part.up, *part.down) if it is not None)
+            total -= matrices * (1 - part.top_k / len(part.loads))
+        elif isinstance(part, Attention) and part.window:
+            total -= state_bytes(part.state, 1, 0) * max(0, context - part.window) / PAGE_TOKENS
+    return total

@@ -38,6 +38,8 @@ class Result:
     graph_bytes: int
     floor: float | None = None
     transformers: float | None = None
+    experts_used: float | None = None  # Distinct ones in a layer, on average, over the runs of this workload.
+    experts: int | None = None
 
 
 class Suite:
@@ -90,9 +92,9 @@ class Suite:
             workload = WORKLOADS[label]
             if (needed := workload.prompt_tokens + workload.new_tokens) > llm.max_model_len:
                 raise InputError(f"{label} needs a context of {needed}, and {name} has {llm.max_model_len}")
-            before = llm.stats()
+            before, earlier_loads = llm.stats(), llm.expert_loads()
             value = self._median(f"{name} {label}", partial(workload.measure, ours, prompts))
-            after = llm.stats()
+            after, used = llm.stats(), _experts_used(earlier_loads, llm.expert_loads())
             replayed = (after.replayed_steps - before.replayed_steps) / (after.steps - before.steps)
             checked = _generate(llm, prompts(workload.requests, workload.prompt_tokens), 4, logprobs=0)
             if not all(math.isfinite(result.outputs[0].cumulative_logprob) for result in checked):
@@ -103,7 +105,16 @@ class Suite:
             if theirs:
                 peer = self._median(f"transformers {label}", partial(workload.measure, theirs, prompts))
             yield Result(
-                name, self._dtype_name, label, workload.unit, value, replayed, after.graphs.bytes, least, peer
+                name,
+                self._dtype_name,
+                label,
+                workload.unit,
+                value,
+                replayed,
+                after.graphs.bytes,
+                least,
+                peer,
+                *used,
             )
 
     def _startup(self, name: str, options: dict[str, Any]) -> Iterator[Result]:
@@ -131,6 +142,13 @@ class Suite:
                 runs.append(run())
                 show(done)
         return runs[1:]
+
+
+def _experts_used(before: list[list[int]], after: list[list[int]]) -> tuple[float | None, int | None]:
+    """Random weights can send every token to the same few experts, which would flatter a batch."""
+    if not after:
+        return None, None
+    return (torch.tensor(after) > torch.tensor(before)).sum().item() / len(after), len(after[0])
 
 
 def _generate(llm: LLM, prompts: list[list[int]], new_tokens: int, logprobs: int | None = None) -> Any:

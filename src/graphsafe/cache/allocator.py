@@ -12,21 +12,22 @@ class Allocator:
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
-        self._free = list(range(capacity, 0, -1))
+        self._untouched = iter(range(1, capacity + 1))
+        self._returned: list[int] = []
         self._taken: set[int] = set()
 
     @property
     def free(self) -> int:
-        return len(self._free)
+        return self.capacity - len(self._taken)
 
     def take(self, count: int) -> list[int]:
-        if count > len(self._free):
-            raise LookupError(f"{count} were asked for, and {len(self._free)} are free")
-        numbers = [self._free.pop() for _ in range(count)]
+        if count > self.free:
+            raise LookupError(f"{count} were asked for, and {self.free} are free")
+        numbers = [self._returned.pop() if self._returned else next(self._untouched) for _ in range(count)]
         self._taken.update(numbers)
         return numbers
 
     def give_back(self, numbers: list[int]) -> None:
         for number in reversed(numbers):
             self._taken.remove(number)  # Raises on a double free, which would hand one page to two owners.
-            self._free.append(number)
+            self._returned.append(number)

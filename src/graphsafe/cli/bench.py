@@ -16,7 +16,7 @@ _WORKLOADS = ("latency", "throughput", "prefill", "long", "startup")
 _CASES = ("call", "bert", "generate")
 _CONTENDERS = ("graphsafe", "eager", "bare graph", "torch.compile")
 _GRAPHED_COLUMNS = "{:<34} {:>10} {:>10} {:>11} {:>14}\n"
-_COLUMNS = "{:<16} {:<22} {:>10} {:>8} {:>13} {:>9} {:>10}\n"
+_COLUMNS = "{:<18} {:<21} {:>9} {:>6} {:>12} {:>8} {:>9} {:>12}\n"
 
 
 def bench(
@@ -58,7 +58,7 @@ def bench(
     on_gpu = suite.device.type == "cuda"
     names = [*(models or ()), *(model or ())] or list(SHAPES)[: None if on_gpu else 1]
     heading = _COLUMNS.format(
-        "model", "workload", "graphsafe", "floor", "transformers", "replayed", "graph MiB"
+        "model", "workload", "graphsafe", "floor", "transformers", "replayed", "graph MiB", "experts used"
     )
     for name in names:
         for result in suite.run(name, workloads or _WORKLOADS[: 3 if on_gpu else 1]):
@@ -68,7 +68,8 @@ def bench(
                 heading = ""
             cells = (_figure(value) for value in (result.value, result.floor, result.transformers))
             share, mebibytes = f"{result.replayed_share:.0%}", f"{result.graph_bytes / 2**20:.0f}"
-            row = _COLUMNS.format(name, f"{result.workload}, {result.unit}", *cells, share, mebibytes)
+            used = f"{result.experts_used:.0f} of {result.experts}" if result.experts else "-"
+            row = _COLUMNS.format(name, f"{result.workload}, {result.unit}", *cells, share, mebibytes, used)
             show(json.dumps(asdict(result)) + "\n" if as_json else row)
 
 

@@ -10,11 +10,12 @@ from typing import Any, Self
 
 import torch
 
-from graphsafe.cache.allocator import PAGE_TOKENS
+from graphsafe.cache.allocator import PAGE_TOKENS, pages_for
 from graphsafe.engine import placement
 from graphsafe.engine.completion import Completion
 from graphsafe.engine.defaults import read_defaults
 from graphsafe.engine.loop import Loop
+from graphsafe.engine.memory import plan_memory
 from graphsafe.engine.outputs import Delta, EngineStats, RequestOutput
 from graphsafe.engine.params import SamplingParams
 from graphsafe.engine.progress import progress_bar
@@ -65,29 +66,22 @@ class LLM:
         tokenizer = Tokenizer.load(checkpoint.folder, checkpoint.config)
         defaults = read_defaults(checkpoint, tokenizer.backend.eos_token_id if tokenizer else None)
         self.dtype = named_dtype or placement.default_dtype(checkpoint.config, self.device)
-        network, weights = checkpoint.build(self.dtype, self.device, dummy=load_format == "dummy")
-        self.max_model_len = max_model_len or network.context_length
-        if self.max_model_len > network.context_length:
+        dummy = load_format == "dummy"
+        outline, weights = checkpoint.build(self.dtype, torch.device("meta"), dummy=dummy)
+        self.max_model_len = max_model_len or outline.context_length
+        if self.max_model_len > outline.context_length:
             raise InputError(
-                f"max_model_len={max_model_len} exceeds the model's context of {network.context_length}"
+                f"max_model_len={max_model_len} exceeds the model's context of {outline.context_length}"
             )
-        pages = placement.cache_pages(
-            network,
-            self.device,
-            weight_bytes=weights.nbytes,
-            slots=slots,
-            step_tokens=step_tokens,
-            max_length=self.max_model_len,
-            tokens=kv_cache_tokens,
-            utilization=gpu_memory_utilization,
-        )
+        wanted = Limits(pages_for(kv_cache_tokens or 0), slots, step_tokens, self.max_model_len)
+        limits = plan_memory(outline, weights.nbytes, wanted, self.device, gpu_memory_utilization)
+        network, weights = checkpoint.build(self.dtype, self.device, dummy=dummy)
         with progress_bar("Loading weights", weights.nbytes) as show:
             for loaded in accumulate(weights.fill()):
                 show(loaded)
-        limits = Limits(pages, slots, step_tokens, self.max_model_len)
         self._loop: Loop | None = Loop(Runner(network, limits, self.device, graphs=graphs), limits)
         self._reception = Reception(
-            tokenizer, defaults, network.vocab_size, self.max_model_len, pages * PAGE_TOKENS, seeds
+            tokenizer, defaults, network.vocab_size, self.max_model_len, limits.pages * PAGE_TOKENS, seeds
         )
 
     def generate(
@@ -122,6 +116,10 @@ class LLM:
 
     def stats(self) -> EngineStats:
         return self._open_loop().stats()
+
+    def expert_loads(self) -> list[list[int]]:
+        """For each layer that has experts, how many tokens each has served. It waits for the device."""
+        return self._open_loop().runner.expert_loads()
 
     def get_tokenizer(self) -> Any:
         """The checkpoint's transformers tokenizer, or None."""

@@ -5,9 +5,11 @@ from __future__ import annotations
 import threading
 from collections import Counter, deque
 from collections.abc import Iterable
+from typing import get_args
 
 from graphsafe.engine.completion import Completion
-from graphsafe.engine.outputs import Delta, EngineStats
+from graphsafe.engine.dispatch import StepKind
+from graphsafe.engine.outputs import Delta, EngineStats, StepCounts
 from graphsafe.engine.runner import Launched, Runner
 from graphsafe.engine.scheduler import Scheduler
 from graphsafe.engine.step import Limits
@@ -20,6 +22,7 @@ class Loop:
         self._unfinished: dict[Completion, None] = {}
         self._in_flight: Launched | None = None
         self._counts: Counter[str] = Counter()
+        self._steps: Counter[tuple[StepKind, bool]] = Counter()  # By kind, and by whether they were replays.
         self._lock = threading.Lock()
         # Callers queue these instead of taking the lock: a stream may be collected in the middle of a step.
         self._arrived: deque[Completion] = deque()
@@ -50,16 +53,22 @@ class Loop:
     def stats(self) -> EngineStats:
         with self._lock:
             self._take_requests()
+            by_kind = {
+                it: StepCounts(self._steps[it, True], self._steps[it, False]) for it in get_args(StepKind)
+            }
             return EngineStats(
                 graphs=self.runner.graph_stats(),
-                steps=self._counts["steps"],
-                replayed_steps=self.runner.replayed_steps,
-                decode_steps=self._counts["decode_steps"],
+                steps=self._steps.total(),
+                replayed_steps=sum(it.replayed for it in by_kind.values()),
+                decode_steps=sum(by_kind["decode"]),
+                steps_by_kind=by_kind,
                 prefill_tokens=self._counts["prefill_tokens"],
                 generated_tokens=self._counts["generated_tokens"],
                 preemptions=self._scheduler.preemptions,
                 free_pages=self._scheduler.pages.free,
                 total_pages=self._scheduler.pages.capacity,
+                free_slots=self._scheduler.slots.free,
+                total_slots=self._scheduler.slots.capacity,
             )
 
     def close(self) -> None:
@@ -84,10 +93,8 @@ class Loop:
         previous, self._in_flight = self._in_flight, None
         if plan.rows:
             self._in_flight = self.runner.launch(plan)
-            counts = self._counts
-            counts["steps"] += 1
-            counts["decode_steps"] += plan.decode
-            counts["prefill_tokens"] += sum(
+            self._steps[plan.kind, self._in_flight.replayed] += 1
+            self._counts["prefill_tokens"] += sum(
                 size for it, start, size, _ in plan.rows if start < len(it.token_ids)
             )
         if previous is not None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from graphsafe.runtime import GraphStats
 
@@ -51,14 +52,22 @@ class Delta(str):
         return str(self)
 
 
+class StepCounts(NamedTuple):
+    replayed: int
+    eager: int
+
+
 @dataclass(frozen=True)
 class EngineStats:
     graphs: GraphStats
     steps: int
     replayed_steps: int
-    decode_steps: int  # The others are prefill or mixed steps.
+    decode_steps: int
+    steps_by_kind: dict[str, StepCounts]  # "decode", "prefill" and "mixed".
     prefill_tokens: int  # Those really computed, again after a preemption included.
     generated_tokens: int
     preemptions: int
     free_pages: int
     total_pages: int
+    free_slots: int
+    total_slots: int

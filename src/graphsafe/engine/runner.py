@@ -29,6 +29,7 @@ class Launched:
 
     rows: list[Row[Completion]]
     tokens: Tensor
+    replayed: bool
     ranked: _Ranked | None = None
     prompts: list[tuple[Completion, int, int, _Ranked]] = field(default_factory=list)
     done: torch.cuda.Event | None = None
@@ -68,14 +69,13 @@ class Runner:
         # On a CPU, a rehearsal would cost as much as the step that it prepares.
         self._rehearses = graphs != "off" and device.type == "cuda"
         self._rehearsed: set[StepShape] = set()
-        self._rehearsal_replays = 0
 
     def graph_stats(self) -> GraphStats:
         return sum((function.stats() for function in self._graphed), GraphStats())
 
-    @property
-    def replayed_steps(self) -> int:
-        return self._graphed[0].stats().replays - self._rehearsal_replays if self._graphed else 0
+    def expert_loads(self) -> list[list[int]]:
+        with self._transfers.on_stream():
+            return [loads.tolist() for loads in self.step.model.expert_loads]
 
     def close(self) -> None:
         for function in self._graphed:
@@ -83,7 +83,7 @@ class Runner:
 
     def launch(self, plan: Plan[Completion]) -> Launched:
         scored = any(map(_prompt_positions, plan.rows))
-        exact = StepShape(plan.decode, plan.tokens, len(plan.rows), scored)
+        exact = StepShape(plan.kind == "decode", plan.tokens, len(plan.rows), scored)
         shape = buckets.pad(exact, self._limits.step_tokens, self._limits.slots)
         with (
             torch.inference_mode(),
@@ -93,8 +93,9 @@ class Runner:
             if self._rehearses and shape not in self._rehearsed:
                 self._rehearse(shape)
             self._stager.write(plan, shape)
+            replays = self._replays()
             tokens, hidden = self._run(shape)
-            launched = Launched(plan.rows, self._transfers.download(tokens))
+            launched = Launched(plan.rows, self._transfers.download(tokens), self._replays() > replays)
             if any(row.sequence.params.logprobs is not None for row in plan.rows):
                 launched.ranked = self._rank_logits(tokens)
             if scored:
@@ -102,12 +103,13 @@ class Runner:
             launched.done = self._transfers.mark()
         return launched
 
+    def _replays(self) -> int:
+        return self._graphed[0].stats().replays if self._graphed else 0
+
     def _rehearse(self, shape: StepShape) -> None:
         """Have a new shape observed on padding rows, so that the first real step is already a replay."""
         self._stager.write_padding()
-        before = self._graphed[0].stats().replays
         self._run(shape)
-        self._rehearsal_replays += self._graphed[0].stats().replays - before
         self._rehearsed.add(shape)
 
     def _rank_logits(self, targets: Tensor) -> _Ranked:

@@ -8,9 +8,11 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Generic, NamedTuple, TypeVar
 
 from graphsafe.cache.allocator import PAGE_TOKENS, Allocator, pages_for
+from graphsafe.engine.dispatch import StepKind, step_kind
 
 
 @dataclass(eq=False)
@@ -33,18 +35,16 @@ class Row(NamedTuple, Generic[AnySequence]):
     samples: bool
 
 
-def is_decode(start: int, size: int) -> bool:
-    """One token added to state that exists. A one-token prompt has the same shape, and is not."""
-    return size == 1 and start > 0
-
-
 @dataclass
 class Plan(Generic[AnySequence]):
     rows: list[Row[AnySequence]] = field(default_factory=list)
     tokens: int = 0
-    decode: bool = True
     admitted: list[AnySequence] = field(default_factory=list)
     new_pages: list[tuple[int, int, int]] = field(default_factory=list)  # Slot, index in its table, page.
+
+    @cached_property
+    def kind(self) -> StepKind:
+        return step_kind((row.start, row.size) for row in self.rows)
 
 
 class Scheduler(Generic[AnySequence]):
@@ -112,7 +112,6 @@ class Scheduler(Generic[AnySequence]):
         samples = start + size == length
         plan.rows.append(Row(sequence, start, size, samples))
         plan.tokens += size
-        plan.decode &= is_decode(start, size)
         sequence.computed += size
         sequence.unread += samples
 

@@ -24,6 +24,10 @@ class Limits:
     step_tokens: int
     max_length: int
 
+    @property
+    def pages_per_slot(self) -> int:
+        return min(pages_for(self.max_length), self.pages)
+
 
 class DeviceStep:
     """Nothing here is rebound after construction, which is why its graphs can be frozen."""
@@ -43,14 +47,15 @@ class DeviceStep:
         self.logits = by_token(max(limits.slots, RANKED_AT_ONCE), torch.float32)
         self.targets = zeros(len(self.logits))  # The token that `rank` rates in each row of the logits.
         slots = limits.slots + 1
-        self.page_table = zeros(slots, min(pages_for(limits.max_length), limits.pages))
+        self.page_table = zeros(slots, limits.pages_per_slot)
         self.lengths, self.last_tokens = zeros(slots), zeros(slots)
         self.bias, self.occurrences = by_token(slots, torch.float32), by_token(slots, torch.int32)
 
     @staticmethod
-    def working_bytes(vocab_size: int, slots: int) -> int:
-        """The size of the three tables that are as wide as the vocabulary."""
-        return 3 * 4 * vocab_size * max(slots + 1, RANKED_AT_ONCE)
+    def working_bytes(vocab_size: int, limits: Limits) -> int:
+        """The size of the page table, and of the three tables that are as wide as the vocabulary."""
+        logits = max(limits.slots, RANKED_AT_ONCE) * vocab_size
+        return 4 * (logits + (limits.slots + 1) * (2 * vocab_size + limits.pages_per_slot))
 
     def run(self, shape: StepShape) -> tuple[Tensor, Tensor | None]:
         """Carry out the plan. Returns each row's token, and every hidden state if those are kept."""

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from graphsafe.kernels.registry import operator
 
-_EARLY = ("plane", "page_table", "slots", "positions", "turns", "query_gain", "key_gain")
+_EARLY = ("plane", "page_table", "slots", "positions", "turns", "query_gain", "key_gain", "sinks")
 
 
 @operator(writes=("plane", "arrivals"), early_reads=_EARLY)
@@ -22,6 +22,7 @@ def attend(
     turns: Tensor | None,
     query_gain: Tensor | None,
     key_gain: Tensor | None,
+    sinks: Tensor | None,
     arrivals: Tensor,
     eps: float,
     window: int,
@@ -31,6 +32,7 @@ def attend(
 
     qkv: [tokens, (heads + 2 kv_heads) * width]. plane: [2, pages, page_tokens, kv_heads, width].
     turns: float32 [tokens, width / 2, 2], the cosine and sine by which channel i turns with i + width / 2.
+    sinks: float32 [heads], a score that joins each softmax and brings no value.
     arrivals: zeroed int32 counters for the GPU's use, left zeroed.
     window: how many tokens each one sees, itself included; 0 for all.
     decode: a promise that token i is the only token of row i.
@@ -55,7 +57,7 @@ def attend(
             cached = token_positions[start]
             first = max(0, cached - window + 1) if window else 0
             seen = _extend(plane, page_table[token_slots[start]], new[:, start:end], first, cached)
-            results.append(_attend_row(queries[start:end], seen, window))
+            results.append(_attend_row(queries[start:end], seen, window, sinks))
     if padding := len(qkv) - sum(map(len, results)):
         results.append(qkv.new_zeros(padding, heads * width))
     return torch.cat(results)
@@ -76,16 +78,22 @@ def _extend(plane: Tensor, table: Tensor, new: Tensor, first: int, cached: int) 
     return tokens[:, first - base : end - base]
 
 
-def _attend_row(queries: Tensor, seen: Tensor, window: int) -> Tensor:
+def _attend_row(queries: Tensor, seen: Tensor, window: int, sinks: Tensor | None) -> Tensor:
     """The queries belong to the last tokens of `seen`."""
     (count, _, width), (_, length, kv_heads, _) = queries.shape, seen.shape
     keys, values = seen.transpose(1, 2).chunk(2)
-    if count == 1:  # The heads that share a key act as that key's queries, and need no mask.
+    if (
+        count == 1 and sinks is None
+    ):  # The heads that share a key act as that key's queries, and need no mask.
         grouped = queries.view(1, kv_heads, -1, width)
         return functional.scaled_dot_product_attention(grouped, keys, values).reshape(1, -1)
     order = torch.arange(length, device=queries.device)
     distance = order[-count:, None] - order
     visible = (distance >= 0) & (distance < (window or length))
+    if sinks is not None:  # One more key of zeros, whose score comes from the mask.
+        keys, values = (functional.pad(it, (0, 0, 0, 1)) for it in (keys, values))
+        mask = torch.where(visible, 0.0, -torch.inf).expand(len(sinks), -1, -1)
+        visible = torch.cat([mask, sinks[:, None, None].expand(-1, count, 1)], 2).to(queries.dtype)[None]
     by_head = queries.transpose(0, 1)[None]
     attended = functional.scaled_dot_product_attention(by_head, keys, values, visible, enable_gqa=True)
     return attended[0].transpose(0, 1).reshape(count, -1)

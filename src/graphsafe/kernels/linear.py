@@ -33,12 +33,13 @@ def project(
     """`out (+)= activation(rms_norm(x, gain) @ weight.T + bias)`, on contiguous matrices.
 
     A weight with twice as many rows as `out` has columns is gated: its first half is activated, and
-    multiplied by its second.
+    multiplied by its second. `out` may be float32 whatever the weight is, and so may an `x` that is normed.
     """
     if len(x) == 1:
         y = _one_row(x, weight, gain, eps)
     else:
-        y = functional.linear(x if gain is None else functional.rms_norm(x, gain.shape, gain, eps), weight)
+        x = x if gain is None else functional.rms_norm(x, gain.shape, gain.to(x.dtype), eps).to(weight.dtype)
+        y = functional.linear(x, weight)
     if bias is not None:
         y += bias
     if y.shape == out.shape:
@@ -56,7 +57,7 @@ def _one_row(x: Tensor, weight: Tensor, gain: Tensor | None, eps: float) -> Tens
     """In as few operators as can be: between two sweeps of the weights, each runs from a cold cache."""
     if gain is not None:
         length = torch.linalg.vector_norm(x, dtype=torch.float32).item()
-        x = x.mul((length * length / len(gain) + eps or math.nan) ** -0.5).mul_(gain)
+        x = x.mul((length * length / len(gain) + eps or math.nan) ** -0.5).mul_(gain).to(weight.dtype)
     # BLAS often gives a matrix-vector product one thread. A batch of them gets every thread.
     parts = _parts(len(weight), torch.get_num_threads())
     return torch.bmm(x.expand(parts, 1, -1), weight.view(parts, -1, x.shape[1]).mT).view(1, -1)

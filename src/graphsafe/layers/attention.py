@@ -5,8 +5,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from graphsafe.cache.state import KVPlane
 from graphsafe.kernels.attention import attend
 from graphsafe.layers.batch import Batch
+from graphsafe.layers.block import Branch
 from graphsafe.layers.linear import Linear, RMSNorm
 from graphsafe.runtime import eager
 
@@ -15,30 +17,36 @@ _attend_between_graphs = eager(attend, borrow=True)
 
 
 @dataclass(eq=False)
-class Attention:
+class Attention(Branch):
     qkv: Linear
     out: Linear
+    plane: KVPlane
     query_norm: RMSNorm | None = None
     key_norm: RMSNorm | None = None
     window: int | None = None
+    sinks: Tensor | None = None
 
     def __post_init__(self) -> None:
         self._arrivals = torch.zeros(_SPLIT_COUNTERS, dtype=torch.int32, device=self.qkv.weight.device)
 
-    def add_to(self, stream: Tensor, batch: Batch, plane: Tensor, turns: Tensor | None = None) -> Tensor:
+    @property
+    def state(self) -> tuple[KVPlane]:
+        return (self.plane,)
+
+    def inner(self, stream: Tensor, batch: Batch) -> Tensor:
         gains = [norm.gain if norm else None for norm in (self.query_norm, self.key_norm)]
         eps = self.query_norm.eps if self.query_norm else 0.0
         rows = batch.page_table, batch.slots, batch.positions, batch.row_starts
-        heads = (_attend_between_graphs if batch.piecewise else attend)(
+        return (_attend_between_graphs if batch.piecewise else attend)(
             self.qkv(stream),
-            plane,
+            batch.state[self.plane],
             *rows,
-            turns,
+            batch.turns,
             gains[0],
             gains[1],
+            self.sinks,
             self._arrivals,
             eps,
             self.window or 0,
             batch.decode,
         )
-        return self.out.write(stream, heads, accumulate=True)

@@ -1,9 +1,11 @@
 """The explicit input of a step."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from torch import Tensor
+
+from graphsafe.cache.state import StateSpec
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,5 +24,6 @@ class Batch:
     row_starts: Tensor  # By row: the index of its first token. A last entry holds the total.
     last_tokens: Tensor  # By row: the index of its last token.
     page_table: Tensor
-    state: Sequence[Tensor]  # One tensor for each spec that the model declared.
+    state: Mapping[StateSpec, Tensor]
     piecewise: bool = False  # Attention runs eagerly, between graphs of the rest.
+    turns: Tensor | None = None  # From `Rope.turns`, if the model has one.

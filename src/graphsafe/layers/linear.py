@@ -37,7 +37,7 @@ class Linear:
     gated: bool = False
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.write(x.new_empty(len(x), len(self.weight) // (2 if self.gated else 1)), x)
+        return self.write(self.weight.new_empty(len(x), len(self.weight) // (2 if self.gated else 1)), x)
 
     def write(self, out: Tensor, x: Tensor, *, accumulate: bool = False) -> Tensor:
         gain, eps = (self.norm.gain, self.norm.eps) if isinstance(self.norm, RMSNorm) else (None, 0.0)
@@ -45,12 +45,3 @@ class Linear:
             x = self.norm(x)
         project(out, x, self.weight, self.bias, gain, eps, self.activation, accumulate)
         return out
-
-
-@dataclass(frozen=True, eq=False)
-class MLP:
-    up: Linear
-    down: Linear
-
-    def add_to(self, stream: Tensor) -> Tensor:
-        return self.down.write(stream, self.up(stream), accumulate=True)

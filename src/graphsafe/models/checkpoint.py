@@ -1,6 +1,7 @@
 """A checkpoint: its settings at once, and its model on request."""
 
 import os
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ import torch
 from graphsafe.errors import CheckpointError
 from graphsafe.models.config import parse_config, read_json
 from graphsafe.models.families import FAMILIES
+from graphsafe.models.mamba2 import from_mamba_ssm
 from graphsafe.models.model import Model
 from graphsafe.models.source import Source
 from graphsafe.models.tensor_files import open_tensors
@@ -18,14 +20,21 @@ class Checkpoint:
     def __init__(self, model: str | os.PathLike[str]) -> None:
         self._source = Source(model)
         self.folder = self._source.folder
-        self.raw_config = read_json(self.folder / "config.json")
+        self.raw_config = from_mamba_ssm(read_json(self.folder / "config.json"))
         self.config = parse_config(self.raw_config, FAMILIES)
         generation = self.folder / "generation_config.json"
         self.generation_config: dict[str, Any] = read_json(generation) if generation.exists() else {}
 
+    @cached_property
+    def _tensors(self) -> dict[str, torch.Tensor]:
+        return open_tensors(self._source.fetch_weights())
+
     def build(self, dtype: torch.dtype, device: torch.device, *, dummy: bool) -> tuple[Model, Weights]:
-        """The model with every tensor checked and allocated. `Weights.fill` makes it usable."""
-        weights = Weights(None if dummy else open_tensors(self._source.fetch_weights()), dtype, device)
+        """The model with every tensor checked and allocated. `Weights.fill` makes it usable.
+
+        On the meta device it takes no memory, and tells how much it would.
+        """
+        weights = Weights(None if dummy else self._tensors, dtype, device)
         try:
             return FAMILIES[self.config.model_type](self.config, weights), weights
         except torch.OutOfMemoryError:

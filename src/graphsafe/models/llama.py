@@ -1,101 +1,48 @@
-"""Llama, and the families that differ from it only in biases, head norms and windows."""
+"""Llama, and the families that differ from it only in biases, head norms, windows and the MLP."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch import Tensor
-from torch.nn import functional
-
-from graphsafe.cache.state import KVPlane
-from graphsafe.errors import CheckpointError
-from graphsafe.layers.attention import Attention
-from graphsafe.layers.batch import Batch
-from graphsafe.layers.linear import MLP, Linear, RMSNorm
-from graphsafe.models.config import activation_of, head_width_of, windows_of
-from graphsafe.models.rope import rope_of
+from graphsafe.layers.block import Block
+from graphsafe.layers.linear import RMSNorm
+from graphsafe.models.decoder import Decoder
+from graphsafe.models.parts import Parts
+from graphsafe.models.settings import windows_of
 from graphsafe.models.weights import Weights
 
-
-class Llama:
-    def __init__(
-        self,
-        config: Any,
-        weights: Weights,
-        *,
-        qkv_bias: bool,
-        out_bias: bool,
-        mlp_bias: bool = False,
-        head_norms: bool = False,
-        windows: Sequence[int | None] | None = None,
-    ) -> None:
-        hidden, inner, width = config.hidden_size, config.intermediate_size, head_width_of(config)
-        heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
-        if heads % kv_heads:
-            raise CheckpointError(f"config.json: {kv_heads} key-value heads do not divide {heads} heads")
-        activation = activation_of(config, "hidden_act")
-
-        def norm(name: str, size: int = hidden) -> RMSNorm:
-            return RMSNorm(weights.take(f"{name}.weight", size), config.rms_norm_eps)
-
-        def attention(layer: str, window: int | None) -> Attention:
-            at = f"{layer}.self_attn"
-            sizes = {"q": heads * width, "k": kv_heads * width, "v": kv_heads * width}
-            qkv = weights.linear(
-                {f"{at}.{name}_proj": size for name, size in sizes.items()}, hidden, qkv_bias
-            )
-            return Attention(
-                Linear(*qkv, norm(f"{layer}.input_layernorm")),
-                Linear(*weights.linear({f"{at}.o_proj": hidden}, heads * width, out_bias)),
-                norm(f"{at}.q_norm", width) if head_norms else None,
-                norm(f"{at}.k_norm", width) if head_norms else None,
-                window,
-            )
-
-        def mlp(layer: str) -> MLP:
-            up = weights.linear(
-                {f"{layer}.mlp.{name}_proj": inner for name in ("gate", "up")}, hidden, mlp_bias
-            )
-            return MLP(
-                Linear(*up, norm(f"{layer}.post_attention_layernorm"), activation, gated=True),
-                Linear(*weights.linear({f"{layer}.mlp.down_proj": hidden}, inner, mlp_bias)),
-            )
-
-        self.vocab_size = config.vocab_size
-        self.rope, self.context_length = rope_of(config, width, weights.device)
-        self.embedding, head = weights.embedding_and_head(
-            "model.embed_tokens.weight", self.vocab_size, hidden, tied=config.tie_word_embeddings
-        )
-        self.layers = [
-            (attention(f"model.layers.{index}", window), mlp(f"model.layers.{index}"))
-            for index, window in enumerate(windows or [None] * config.num_hidden_layers)
-        ]
-        self.head = Linear(head, norm=norm("model.norm"))
-        self.state = [KVPlane(kv_heads, width, weights.dtype)] * len(self.layers)
-
-    def forward(self, batch: Batch) -> Tensor:
-        turns = self.rope.turns(batch)
-        stream = functional.embedding(batch.token_ids, self.embedding)
-        for (attention, mlp), plane in zip(self.layers, batch.state, strict=True):
-            stream = mlp.add_to(attention.add_to(stream, batch, plane, turns))
-        return stream
-
-    def write_logits(self, out: Tensor, hidden: Tensor) -> None:
-        self.head.write(out, hidden)
+FeedForward = Callable[[int, str, RMSNorm], Block]  # From the layer's index, the block's name and its norm.
 
 
-def llama(config: Any, weights: Weights) -> Llama:
-    bias = config.attention_bias
-    return Llama(config, weights, qkv_bias=bias, out_bias=bias, mlp_bias=config.mlp_bias)
+def llama_like(
+    parts: Parts,
+    feed_forward: FeedForward | None = None,
+    windows: Sequence[int | None] | None = None,
+    **attention: Any,
+) -> Decoder:
+    blocks: list[Block] = []
+    for index, layer in enumerate(parts.layers()):
+        norm, window = parts.norm(f"{layer}.input_layernorm"), windows[index] if windows else None
+        blocks.append(parts.attention(f"{layer}.self_attn", norm, window=window, **attention))
+        at, norm = f"{layer}.mlp", parts.norm(f"{layer}.post_attention_layernorm")
+        blocks.append(feed_forward(index, at, norm) if feed_forward else parts.mlp(at, norm))
+    return parts.decoder(blocks)
 
 
-def mistral(config: Any, weights: Weights) -> Llama:
-    return Llama(config, weights, qkv_bias=False, out_bias=False, windows=windows_of(config))
+def llama(config: Any, weights: Weights) -> Decoder:
+    parts, bias = Parts(config, weights), config.attention_bias
+    return llama_like(
+        parts, lambda _, at, norm: parts.mlp(at, norm, bias=config.mlp_bias), qkv_bias=bias, out_bias=bias
+    )
 
 
-def qwen2(config: Any, weights: Weights) -> Llama:
-    return Llama(config, weights, qkv_bias=True, out_bias=False, windows=windows_of(config))
+def mistral(config: Any, weights: Weights) -> Decoder:
+    return llama_like(Parts(config, weights), windows=windows_of(config), qkv_bias=False, out_bias=False)
 
 
-def qwen3(config: Any, weights: Weights) -> Llama:
-    bias = config.attention_bias
-    return Llama(config, weights, qkv_bias=bias, out_bias=bias, head_norms=True, windows=windows_of(config))
+def qwen2(config: Any, weights: Weights) -> Decoder:
+    return llama_like(Parts(config, weights), windows=windows_of(config), qkv_bias=True, out_bias=False)
+
+
+def qwen3(config: Any, weights: Weights) -> Decoder:
+    parts, bias = Parts(config, weights), config.attention_bias
+    return llama_like(parts, windows=windows_of(config), qkv_bias=bias, out_bias=bias, head_norms=True)

@@ -12,7 +12,11 @@ from graphsafe.layers.batch import Batch
 class Model(Protocol):
     @property
     def state(self) -> Sequence[StateSpec]:
-        """What its layers remember. `Batch.state` holds the tensors, in this order."""
+        """What its layers remember. `Batch.state` holds the tensors."""
+
+    @property
+    def expert_loads(self) -> Sequence[Tensor]:
+        """For each layer of experts, how many tokens each has served."""
 
     @property
     def vocab_size(self) -> int: ...

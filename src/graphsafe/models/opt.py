@@ -8,8 +8,9 @@ from torch.nn import functional
 from graphsafe.cache.state import KVPlane
 from graphsafe.layers.attention import Attention
 from graphsafe.layers.batch import Batch
-from graphsafe.layers.linear import MLP, LayerNorm, Linear
-from graphsafe.models.config import activation_of, head_width_of
+from graphsafe.layers.block import MLP
+from graphsafe.layers.linear import LayerNorm, Linear
+from graphsafe.models.settings import activation_of, head_width_of
 from graphsafe.models.weights import Weights
 
 _ROOT = "model.decoder"
@@ -18,6 +19,8 @@ _EPS = 1e-5
 
 
 class Opt:
+    expert_loads = ()
+
     def __init__(self, config: Any, weights: Weights) -> None:
         hidden, narrow, biased = config.hidden_size, config.word_embed_proj_dim, config.enable_bias
         norms_first, activation = config.do_layer_norm_before, activation_of(config, "activation_function")
@@ -36,7 +39,8 @@ class Opt:
             out = weights.linear({f"{at}.self_attn.out_proj": hidden}, hidden, biased)
             up = weights.linear({f"{at}.fc1": config.ffn_dim}, hidden, biased)
             down = weights.linear({f"{at}.fc2": hidden}, config.ffn_dim, biased)
-            attention = Attention(Linear(*qkv, before[0]), Linear(*out))
+            plane = KVPlane(config.num_attention_heads, head_width_of(config), weights.dtype)
+            attention = Attention(Linear(*qkv, before[0]), Linear(*out), plane)
             return (
                 attention,
                 MLP(Linear(*up, before[1], activation), Linear(*down)),
@@ -59,17 +63,16 @@ class Opt:
             self.widen = Linear(weights.take(f"{_ROOT}.project_in.weight", hidden, narrow))
             self.narrow = Linear(weights.take(f"{_ROOT}.project_out.weight", narrow, hidden), norm=last_norm)
         self.head = Linear(head, norm=None if self.narrow else last_norm)
-        self.state = [KVPlane(config.num_attention_heads, head_width_of(config), weights.dtype)] * len(
-            self.layers
-        )
+        self.state = [attention.plane for attention, _, _ in self.layers]
 
     def forward(self, batch: Batch) -> Tensor:
         stream = functional.embedding(batch.token_ids, self.embedding)
         stream = self.widen(stream) if self.widen else stream
         stream = stream + functional.embedding(batch.positions, self.positions)
-        for (attention, mlp, norms_after), plane in zip(self.layers, batch.state, strict=True):
-            stream = attention.add_to(stream, batch, plane)
-            stream = norms_after[1](mlp.add_to(norms_after[0](stream))) if norms_after else mlp.add_to(stream)
+        for attention, mlp, norms_after in self.layers:
+            for index, block in enumerate((attention, mlp)):
+                block.add_to(stream, batch)
+                stream = norms_after[index](stream) if norms_after else stream
         return stream
 
     def write_logits(self, out: Tensor, hidden: Tensor) -> None:

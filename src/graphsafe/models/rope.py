@@ -27,8 +27,6 @@ def rope_of(config: Any, head_width: int, device: torch.device) -> tuple[Rope, i
         raise CheckpointError(
             f"config.json: the {kind} RoPE settings are unusable: {first_line(error)}"
         ) from None
-    if not rope.frequencies.isfinite().all():
-        raise CheckpointError(f"config.json: the {kind} RoPE settings give frequencies that are not finite")
     return rope, length
 
 
@@ -39,6 +37,8 @@ def _build(config: Any, kind: str, head_width: int, device: torch.device) -> tup
         frequencies, magnitude = 1 / settings["rope_theta"] ** exponents, 1.0
     else:
         frequencies, magnitude = ROPE_INIT_FUNCTIONS[kind](config, host)
+    if not frequencies.isfinite().all():
+        raise ValueError("they give frequencies that are not finite")
     basics = frequencies.to(device), torch.tensor(magnitude, dtype=torch.float32, device=device)
     trained = settings.get("original_max_position_embeddings") or length
     if kind == "longrope":

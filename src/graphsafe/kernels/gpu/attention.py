@@ -6,10 +6,10 @@ from torch import Tensor
 
 from graphsafe.kernels.gpu.decode_attention import attend_one_token
 from graphsafe.kernels.gpu.heads import LOG2_E
-from graphsafe.kernels.gpu.launch import dependent, processors
+from graphsafe.kernels.gpu.launch import MIN_DOT, dependent, processors
 from graphsafe.kernels.gpu.prefill_attention import attend_tiles, store_tokens
+from graphsafe.kernels.gpu.tiles import most_tiles
 
-_MIN_DOT = 16  # The smallest side of a matrix that tl.dot takes.
 _MAX_SPLITS = 16
 _MAX_MERGED_VALUES = 8192  # The merging program holds all the splits' results in registers.
 _PROGRAMS_PER_PROCESSOR = 2
@@ -28,6 +28,7 @@ def attend(
     turns: Tensor | None,
     query_gain: Tensor | None,
     key_gain: Tensor | None,
+    sinks: Tensor | None,
     arrivals: Tensor,
     eps: float,
     window: int,
@@ -35,23 +36,23 @@ def attend(
 ) -> Tensor:
     _, _, page_tokens, kv_heads, width = plane.shape
     tokens, group = len(qkv), qkv.shape[1] // (width * kv_heads) - 2
-    block, block_group = max(_MIN_DOT, triton.next_power_of_2(width)), triton.next_power_of_2(group)
+    block, block_group = max(MIN_DOT, triton.next_power_of_2(width)), triton.next_power_of_2(group)
     out = qkv.new_empty(tokens, kv_heads * group * width)
     cache = (plane[0], plane[1], page_table, page_table.stride(0), slots, positions)
     turning, norm_eps = (turns, query_gain, key_gain), None if query_gain is None else eps
     common = {"KV_HEADS": kv_heads, "GROUP": group, "WIDTH": width, "BLOCK": block, "PAGE": page_tokens}
     common |= dependent(qkv.device)
-    softmax = {"SCALE": width**-0.5 * LOG2_E, "WINDOW": window}
+    softmax = {"SCALE": width**-0.5 * LOG2_E.value, "WINDOW": window}
 
     if decode:
         units = tokens * kv_heads
         splits = _splits(units, block_group * block, qkv.device) if units <= len(arrivals) else 1
         part_stride = triton.cdiv(splits * block_group * (block + 1), 16) * 16
         parts = qkv.new_empty(units * part_stride if splits > 1 else 1, dtype=torch.float32)
-        block_tokens = min(max(_DECODE_KEY_BYTES // (block * qkv.itemsize), _MIN_DOT), _MAX_DECODE_TOKENS)
+        block_tokens = min(max(_DECODE_KEY_BYTES // (block * qkv.itemsize), MIN_DOT), _MAX_DECODE_TOKENS)
         attend_one_token[kv_heads, tokens, splits](
-            out, qkv, *cache, *turning, parts, arrivals, norm_eps, **softmax, **common,
-            BLOCK_GROUP=max(_MIN_DOT, block_group), MERGE_GROUP=block_group,
+            out, qkv, *cache, *turning, sinks, parts, arrivals, norm_eps, **softmax, **common,
+            BLOCK_GROUP=max(MIN_DOT, block_group), MERGE_GROUP=block_group,
             BLOCK_TOKENS=block_tokens, SPLITS=splits, PART_STRIDE=part_stride,
             num_warps=2 if block_tokens == 32 else 4, num_stages=_DECODE_STAGES,
         )  # fmt: skip
@@ -63,9 +64,9 @@ def attend(
     )  # fmt: skip
     shrink = 1 if block * qkv.itemsize <= 256 else 2  # Wide heads would overflow shared memory.
     rows, block_queries = len(row_starts) - 1, max(_TILE_QUERIES // shrink, block_group)
-    tiles = tokens // (block_queries // group) + rows
+    tiles = most_tiles(tokens, rows, block_queries // group)
     attend_tiles[(tiles * kv_heads,)](
-        out, *cache, row_starts, rows, **softmax, **common,
+        out, *cache, row_starts, rows, sinks, **softmax, **common,
         BLOCK_QUERIES=block_queries, BLOCK_TOKENS=_TILE_TOKENS // shrink,
         num_warps=_TILE_WARPS, num_stages=_TILE_STAGES,
     )  # fmt: skip

@@ -3,7 +3,15 @@
 import triton
 import triton.language as tl
 
-from graphsafe.kernels.gpu.heads import NO_SCORE, absorb, cache_offsets, load_cached, load_factors, load_heads
+from graphsafe.kernels.gpu.heads import (
+    NO_SCORE,
+    absorb,
+    cache_offsets,
+    load_cached,
+    load_factors,
+    load_heads,
+    load_sinks,
+)
 from graphsafe.kernels.gpu.launch import let_next_start, wait_for_previous
 
 
@@ -56,6 +64,7 @@ def attend_one_token(
     turns: tl.tensor,
     query_gain: tl.tensor,
     key_gain: tl.tensor,
+    sinks: tl.tensor,
     parts: tl.tensor,
     arrivals: tl.tensor,
     EPS: tl.constexpr,
@@ -90,6 +99,9 @@ def attend_one_token(
     new_at = cache_offsets(pages, position, split == 0, TOKEN_STRIDE, PAGE)
     query_factors = load_factors(turns, row, query_gain, WIDTH, BLOCK)
     key_factors = load_factors(turns, row, key_gain, WIDTH, BLOCK)
+    if sinks is not None:
+        members = tl.arange(0, BLOCK_GROUP)
+        sink = load_sinks(sinks, kv_head * GROUP + members, (members < GROUP) & (split == 0))
     wait_for_previous(DEPENDENT)
     let_next_start(DEPENDENT)  # Any sooner, and its weights would compete with the projection's.
 
@@ -110,6 +122,9 @@ def attend_one_token(
     top = tl.where(split == 0, tl.sum(queries.to(tl.float32) * key.to(tl.float32), 1) * SCALE, NO_SCORE)
     total = tl.zeros([BLOCK_GROUP], tl.float32) + tl.where(split == 0, 1.0, 0.0)
     weighted = total[:, None] * value
+    if sinks is not None:
+        fade, top = tl.exp2(top - tl.maximum(top, sink)), tl.maximum(top, sink)
+        total, weighted = total * (fade + tl.exp2(sink - top)), weighted * fade[:, None]
     visible = (seen < position)[None, :]
     top, total, weighted = absorb(queries, old_keys, old_values, visible, top, total, weighted, SCALE)
     for start in range(first + (split + SPLITS) * BLOCK_TOKENS, position, SPLITS * BLOCK_TOKENS):

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-LOG2_E = 1.4426950408889634
+LOG2_E = tl.constexpr(1.4426950408889634)
 NO_SCORE = tl.constexpr(-1e30)  # Finite, so that a block with nothing visible yields zeros and not NaN.
 
 
@@ -88,6 +88,12 @@ def load_cached(
     at = cache_offsets(pages, positions, positions < end, TOKEN_STRIDE, PAGE)[:, None] + channels
     live = (positions < end)[:, None] & (channels < WIDTH)
     return tl.load(keys + at, mask=live, other=0.0), tl.load(values + at, mask=live, other=0.0)
+
+
+@triton.jit
+def load_sinks(sinks: tl.tensor, heads: tl.tensor, live: tl.tensor) -> tl.tensor:
+    """As scores in base 2. A sink is a key whose value is zero."""
+    return tl.maximum(tl.load(sinks + heads, mask=live, other=NO_SCORE) * LOG2_E, NO_SCORE)
 
 
 @triton.jit

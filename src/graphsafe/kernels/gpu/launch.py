@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+MIN_DOT = 16  # The smallest side of a matrix that tl.dot takes.
 _INTERPRETED_PROCESSORS = 8
 
 

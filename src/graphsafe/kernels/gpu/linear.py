@@ -5,25 +5,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from graphsafe.kernels.gpu.activations import activate
 from graphsafe.kernels.gpu.launch import dependent, let_next_start, wait_for_previous
 
 # The weights that one program holds in registers while it waits. Small matrices need more programs.
 _TILE_BYTES, _SMALL_TILE_BYTES = 32 << 10, 16 << 10
 _SMALL_SIDE = 2048
 _ACTIVATION_BLOCK = 1024
-
-
-@triton.jit
-def _activate(y: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
-    if ACTIVATION == "silu":
-        y = y * tl.sigmoid(y)
-    elif ACTIVATION == "relu":
-        y = tl.maximum(y, 0.0)
-    elif ACTIVATION == "gelu":
-        y = 0.5 * y * (1 + tl.erf(y * 0.7071067811865476))
-    elif ACTIVATION == "gelu_tanh":
-        y = y * tl.sigmoid(1.5957691216057308 * (y + 0.044715 * y * y * y))
-    return y
 
 
 @triton.jit
@@ -81,7 +69,7 @@ def _matrix_vector(
         y += tl.load(bias + rows).to(tl.float32)
         if GATED:
             up += tl.load(bias + OUTPUTS + rows).to(tl.float32)
-    y = _activate(y, ACTIVATION)
+    y = activate(y, ACTIVATION)
     if GATED:
         y *= up
     if ACCUMULATE:
@@ -130,7 +118,7 @@ def _finish(
     y = tl.load(source, mask=live, other=0.0).to(tl.float32)
     if bias is not None:
         y += tl.load(bias + columns, mask=live, other=0.0).to(tl.float32)
-    y = _activate(y, ACTIVATION)
+    y = activate(y, ACTIVATION)
     if GATED:
         up = tl.load(source + OUTPUTS, mask=live, other=0.0).to(tl.float32)
         if bias is not None:
@@ -139,6 +127,15 @@ def _finish(
     if ACCUMULATE:
         y += tl.load(out + row * OUTPUTS + columns, mask=live, other=0.0).to(tl.float32)
     tl.store(out + row * OUTPUTS + columns, y, mask=live)
+
+
+def normed(x: Tensor, gain: Tensor, eps: float) -> Tensor:
+    (rows, width), out = x.shape, torch.empty_like(x, dtype=gain.dtype)
+    block = triton.next_power_of_2(width)
+    _rms_norm[(rows,)](
+        out, x, gain, eps, width, block, num_warps=4 if block <= 4096 else 8, **dependent(x.device)
+    )
+    return out
 
 
 def project(
@@ -175,17 +172,17 @@ def project(
         )
         return
     if gain is not None:
-        block, normed = triton.next_power_of_2(inputs), torch.empty_like(x)
-        _rms_norm[(rows,)](normed, x, gain, eps, inputs, block, num_warps=4 if block <= 4096 else 8, **launch)
-        x = normed
-    if gated or activation != "none" or (bias is not None and (accumulate or out.dtype != x.dtype)):
+        x = normed(x, gain, eps)
+    widens = out.dtype != x.dtype
+    if gated or activation != "none" or (bias is not None) + accumulate + widens > 1:
+        product = torch.mm(x, weight.T, out.dtype) if widens else x @ weight.T
         grid = (rows, triton.cdiv(outputs, _ACTIVATION_BLOCK))
-        _finish[grid](out, x @ weight.T, bias, outputs, _ACTIVATION_BLOCK, **epilogue, **launch)
+        _finish[grid](out, product, bias, outputs, _ACTIVATION_BLOCK, **epilogue, **launch)
     elif accumulate:
         out.addmm_(x, weight.T)
     elif bias is not None:
         torch.addmm(bias, x, weight.T, out=out)
-    elif out.dtype != x.dtype:
+    elif widens:
         torch.mm(x, weight.T, out.dtype, out=out)
     else:
         torch.mm(x, weight.T, out=out)

@@ -3,8 +3,17 @@
 import triton
 import triton.language as tl
 
-from graphsafe.kernels.gpu.heads import NO_SCORE, absorb, cache_offsets, load_cached, load_factors, load_heads
+from graphsafe.kernels.gpu.heads import (
+    NO_SCORE,
+    absorb,
+    cache_offsets,
+    load_cached,
+    load_factors,
+    load_heads,
+    load_sinks,
+)
 from graphsafe.kernels.gpu.launch import let_next_start, wait_for_previous
+from graphsafe.kernels.gpu.tiles import find_tile
 
 
 @triton.jit(do_not_specialize=["table_stride"])
@@ -56,19 +65,6 @@ def store_tokens(
     tl.store(values + at + kv_heads * WIDTH + channels, value, mask=kv_live)
 
 
-@triton.jit
-def _find_row(
-    row_starts: tl.tensor, rows: tl.tensor, tile: tl.tensor, TILE_TOKENS: tl.constexpr
-) -> tl.tensor:
-    """Row r's tiles are numbered from `row_starts[r] // TILE_TOKENS + r`, which leaves room for them all."""
-    begun = 0
-    for start in range(0, rows, 256):
-        each = start + tl.arange(0, 256)
-        first_tiles = tl.load(row_starts + each, mask=each < rows, other=0) // TILE_TOKENS + each
-        begun += tl.sum(((first_tiles <= tile) & (each < rows)).to(tl.int32))
-    return begun - 1
-
-
 @triton.jit(do_not_specialize=["table_stride", "rows"])
 def attend_tiles(
     out: tl.tensor,
@@ -80,6 +76,7 @@ def attend_tiles(
     positions: tl.tensor,
     row_starts: tl.tensor,
     rows: tl.tensor,
+    sinks: tl.tensor,
     SCALE: tl.constexpr,
     WINDOW: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -98,9 +95,7 @@ def attend_tiles(
     TILE_TOKENS: tl.constexpr = BLOCK_QUERIES // GROUP
     # Later tiles see more keys, so they go first.
     kv_head, tile = tl.program_id(0) % KV_HEADS, (tl.num_programs(0) - 1 - tl.program_id(0)) // KV_HEADS
-    row = _find_row(row_starts, rows, tile, TILE_TOKENS)
-    row_start, row_end = tl.load(row_starts + row), tl.load(row_starts + row + 1)
-    first_token = row_start + (tile - row_start // TILE_TOKENS - row) * TILE_TOKENS
+    first_token, _, row_end = find_tile(row_starts, rows, tile, TILE_TOKENS)
     if first_token >= row_end:
         return
 
@@ -118,6 +113,8 @@ def attend_tiles(
     values += kv_head * WIDTH
     top = tl.full([BLOCK_QUERIES], NO_SCORE, tl.float32)
     total = tl.zeros([BLOCK_QUERIES], tl.float32)
+    if sinks is not None:
+        top, total = load_sinks(sinks, kv_head * GROUP + lanes % GROUP, lanes >= 0), total + 1
     weighted = tl.zeros([BLOCK_QUERIES, BLOCK], tl.float32)
     first = tl.maximum(first_position - WINDOW + 1, 0) if WINDOW else 0
     end = first_position + count

@@ -1,0 +1,94 @@
+"""Experts for many tokens: each expert multiplies all of its pairs at once, and a last kernel sums them."""
+
+import triton
+import triton.language as tl
+
+from graphsafe.kernels.gpu.activations import apply_gate
+from graphsafe.kernels.gpu.expert_weights import fetch, unpack
+from graphsafe.kernels.gpu.launch import let_next_start, wait_for_previous
+from graphsafe.kernels.gpu.routing import NO_EXPERT
+
+
+@triton.jit
+def multiply_groups(
+    out: tl.tensor,
+    x: tl.tensor,
+    order: tl.tensor,
+    counts: tl.tensor,
+    weight: tl.tensor,
+    scales: tl.tensor,
+    bias: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    ALPHA: tl.constexpr,
+    LIMIT: tl.constexpr,
+    PAIRS_PER_INPUT: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    BLOCK_EXPERTS: tl.constexpr,
+    BLOCK_PAIRS: tl.constexpr,
+    BLOCK_OUTPUTS: tl.constexpr,
+    BLOCK_INPUTS: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    """A row of `out` for each pair. The product is gated unless ACTIVATION is None."""
+    wait_for_previous(DEPENDENT)
+    let_next_start(DEPENDENT)
+    GATED: tl.constexpr = ACTIVATION is not None
+    PARTS: tl.constexpr = (OUTPUTS + BLOCK_OUTPUTS - 1) // BLOCK_OUTPUTS
+    tile, every = tl.program_id(0) // PARTS, tl.arange(0, BLOCK_EXPERTS)
+    sizes = tl.load(counts + every, mask=every < EXPERTS, other=0)
+    tiles = tl.cdiv(sizes, BLOCK_PAIRS)
+    earlier = tl.cumsum(tiles, 0) <= tile
+    expert = tl.sum(earlier.to(tl.int32))
+    if expert >= EXPERTS:
+        return
+
+    lanes = (tile - tl.sum(tl.where(earlier, tiles, 0))) * BLOCK_PAIRS + tl.arange(0, BLOCK_PAIRS)
+    real = lanes < tl.load(counts + expert)
+    pairs = tl.load(order + tl.sum(tl.where(earlier, sizes, 0)) + lanes, mask=real, other=0).to(tl.int64)
+    outputs = tl.program_id(0) % PARTS * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)
+    rows, live = expert * (2 * OUTPUTS if GATED else OUTPUTS) + outputs, outputs < OUTPUTS
+    # The weights are on the left, where the matrix units take 64 rows, and take them from registers.
+    y, value = (
+        tl.zeros([BLOCK_OUTPUTS, BLOCK_PAIRS], tl.float32),
+        tl.zeros([BLOCK_OUTPUTS, BLOCK_PAIRS], tl.float32),
+    )
+    for start in range(0, INPUTS, BLOCK_INPUTS):
+        columns = start + tl.arange(0, BLOCK_INPUTS)[:, None]
+        at = (pairs // PAIRS_PER_INPUT)[None, :] * INPUTS + columns
+        inputs = tl.load(x + at, mask=real[None, :] & (columns < INPUTS), other=0.0)
+        weights = unpack(fetch(weight, scales, rows, live, start, INPUTS, BLOCK_INPUTS, ""), inputs.dtype)
+        y = tl.dot(weights, inputs, y, input_precision="ieee")
+        if GATED:
+            second = fetch(weight, scales, rows + OUTPUTS, live, start, INPUTS, BLOCK_INPUTS, "")
+            value = tl.dot(unpack(second, inputs.dtype), inputs, value, input_precision="ieee")
+    if bias is not None:
+        y += tl.load(bias + rows, mask=live, other=0.0).to(tl.float32)[:, None]
+        if GATED:
+            value += tl.load(bias + rows + OUTPUTS, mask=live, other=0.0).to(tl.float32)[:, None]
+    if GATED:
+        y = apply_gate(y, value, ACTIVATION, ALPHA, LIMIT)
+    tl.store(out + pairs[None, :] * OUTPUTS + outputs[:, None], y, mask=real[None, :] & live[:, None])
+
+
+@triton.jit
+def add_shares(
+    stream: tl.tensor,
+    made: tl.tensor,
+    experts: tl.tensor,
+    shares: tl.tensor,
+    TOP_K: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    let_next_start(DEPENDENT)
+    wait_for_previous(DEPENDENT)
+    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    live = (columns < WIDTH) & (tl.load(experts + token * TOP_K) != NO_EXPERT)
+    total = tl.load(stream + token * WIDTH + columns, mask=live).to(tl.float32)
+    for choice in tl.static_range(TOP_K):
+        pair = token * TOP_K + choice
+        total += tl.load(shares + pair) * tl.load(made + pair * WIDTH + columns, mask=live).to(tl.float32)
+    tl.store(stream + token * WIDTH + columns, total, mask=live)

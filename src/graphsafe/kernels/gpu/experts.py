@@ -1,0 +1,119 @@
+"""`route` and `mix_experts`: choose the kernels and their settings from the shapes."""
+
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from graphsafe.kernels.gpu.expert_groups import add_shares, multiply_groups
+from graphsafe.kernels.gpu.expert_vectors import experts_down, experts_up
+from graphsafe.kernels.gpu.launch import MIN_DOT, dependent
+from graphsafe.kernels.gpu.linear import normed
+from graphsafe.kernels.gpu.routing import choose_experts, sort_pairs
+
+_Matrix = tuple[Tensor, Tensor | None, Tensor | None]  # Weight, scales and bias.
+_SPARSE = 4  # With this many experts for each pair, few pairs share one, and grouping them gains nothing.
+# The weights that a matrix-vector program holds in registers, and how many columns make a tile.
+_UP_BYTES, _DOWN_BYTES, _TILE_COLUMNS, _VECTOR_WARPS = 32 << 10, 32 << 10, 1024, 4
+_MOST_ROWS = 32
+_MOST_PAIRS, _GROUP_OUTPUTS, _GROUP_INPUT_BYTES, _GROUP_WARPS, _GROUP_STAGES = 128, 64, 128, 4, 3
+_BLOCK = 1024
+
+
+def route(
+    logits: Tensor, slots: Tensor, loads: Tensor, top_k: int, renormalize: bool
+) -> tuple[Tensor, Tensor]:
+    tokens, count = logits.shape
+    experts, shares = slots.new_empty(tokens, top_k), logits.new_empty(tokens, top_k)
+    choose_experts[(tokens,)](
+        experts, shares, logits, slots, loads, count, top_k, triton.next_power_of_2(count),
+        triton.next_power_of_2(top_k), renormalize, **dependent(logits.device), num_warps=1,
+    )  # fmt: skip
+    return experts, shares
+
+
+def mix_experts(
+    stream: Tensor,
+    experts: Tensor,
+    shares: Tensor,
+    gain: Tensor,
+    up: Tensor,
+    up_scales: Tensor | None,
+    up_bias: Tensor | None,
+    down: Tensor,
+    down_scales: Tensor | None,
+    down_bias: Tensor | None,
+    eps: float,
+    activation: str,
+    alpha: float,
+    limit: float,
+) -> None:
+    mix = _by_pair if len(stream) == 1 or experts.numel() * _SPARSE <= len(up) else _by_expert
+    inner = stream.new_empty(experts.numel(), up.shape[1] // 2)
+    matrices = (up, up_scales, up_bias), (down, down_scales, down_bias)
+    mix(stream, inner, experts, shares, gain, eps, *matrices, (activation, alpha, limit))
+
+
+def _by_pair(
+    stream: Tensor,
+    inner: Tensor,
+    experts: Tensor,
+    shares: Tensor,
+    gain: Tensor,
+    eps: float,
+    up: _Matrix,
+    down: _Matrix,
+    gating: tuple[str, float, float],
+) -> None:
+    (tokens, top_k), hidden, width = experts.shape, stream.shape[1], inner.shape[1]
+    launch: dict[str, Any] = {**dependent(stream.device), "num_warps": _VECTOR_WARPS}
+    block_outputs, block_inputs = _tile(_UP_BYTES // 2, up[0], hidden)
+    experts_up[triton.cdiv(width, block_outputs), len(inner)](
+        inner, stream, gain, experts, *up, eps, *gating,
+        top_k, width, hidden, block_outputs, block_inputs, **launch,
+    )  # fmt: skip
+    block_outputs, block_inputs = _tile(_DOWN_BYTES // top_k, down[0], width)
+    experts_down[triton.cdiv(hidden, block_outputs), tokens](
+        stream, inner, experts, shares, *down,
+        top_k, hidden, width, block_outputs, block_inputs, **launch,
+    )  # fmt: skip
+
+
+def _tile(most_bytes: int, weight: Tensor, inputs: int) -> tuple[int, int]:
+    rows = min(max(1, most_bytes // (weight.shape[2] * weight.itemsize)), _MOST_ROWS)
+    return 1 << rows.bit_length() - 1, min(_TILE_COLUMNS, max(MIN_DOT, triton.next_power_of_2(inputs)))
+
+
+def _by_expert(
+    stream: Tensor,
+    inner: Tensor,
+    experts: Tensor,
+    shares: Tensor,
+    gain: Tensor,
+    eps: float,
+    up: _Matrix,
+    down: _Matrix,
+    gating: tuple[str, float, float],
+) -> None:
+    (tokens, top_k), hidden, launch = experts.shape, stream.shape[1], dependent(stream.device)
+    pairs, count = len(inner), len(up[0])
+    order, counts = experts.new_empty(pairs), experts.new_empty(count)
+    sort_pairs[(count,)](order, counts, experts, pairs, _BLOCK, **launch)
+    most_pairs = MIN_DOT if stream.dtype == torch.float32 else _MOST_PAIRS  # No matrix unit does float32.
+    block_pairs = min(max(MIN_DOT, triton.next_power_of_2(2 * pairs // count)), most_pairs)
+    tiles = pairs // block_pairs + min(count, pairs)  # Each expert may leave one partly filled.
+
+    def multiply(out: Tensor, x: Tensor, matrix: _Matrix, *activation: str | float | None) -> None:
+        multiply_groups[(tiles * triton.cdiv(out.shape[1], _GROUP_OUTPUTS),)](
+            out, x, order, counts, *matrix, *activation, pairs // len(x), count, out.shape[1], x.shape[1],
+            triton.next_power_of_2(count), block_pairs, _GROUP_OUTPUTS, _GROUP_INPUT_BYTES // x.itemsize,
+            **launch, num_warps=_GROUP_WARPS, num_stages=_GROUP_STAGES,
+        )  # fmt: skip
+
+    made = stream.new_empty(pairs, hidden)
+    multiply(inner, normed(stream, gain, eps), up, *gating)
+    multiply(made, inner, down, None, None, None)
+    add_shares[tokens, triton.cdiv(hidden, _BLOCK)](
+        stream, made, experts, shares, top_k, hidden, _BLOCK, **launch
+    )

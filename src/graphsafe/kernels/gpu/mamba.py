@@ -1,0 +1,69 @@
+"""`recur`: chooses the kernels and their settings from the shapes and the device."""
+
+import torch
+import triton
+from torch import Tensor
+
+from graphsafe.kernels.gpu.launch import MIN_DOT, dependent, processors
+from graphsafe.kernels.gpu.mamba_scan import convolve_tiles, scan_rows
+from graphsafe.kernels.gpu.mamba_update import update_one_token
+from graphsafe.kernels.gpu.tiles import most_tiles
+
+_UPDATE_VALUES, _FEW_UPDATE_VALUES, _UPDATE_WARPS = 4096, 2048, 4  # Of the state, for one program.
+_SCAN_VALUES, _SCAN_WARPS, _SCAN_STAGES = 8192, 4, 2
+_MAX_CHUNK = 64
+_CONV_TOKENS, _CONV_CHANNELS = 16, 256  # A row's first tile must hold every token that reads the ring.
+
+
+def recur(
+    projected: Tensor,
+    history: Tensor,
+    state: Tensor,
+    slots: Tensor,
+    positions: Tensor,
+    row_starts: Tensor,
+    taps: Tensor,
+    tap_bias: Tensor | None,
+    step_bias: Tensor,
+    log_rate: Tensor,
+    skip: Tensor,
+    activation: str,
+    least_step: float,
+    most_step: float,
+    gated: bool,
+    dtype: torch.dtype,
+    decode: bool,
+) -> Tensor:
+    (_, heads, width, size), (tokens, stride) = state.shape, projected.shape
+    rows, inner, channels = len(row_starts) - 1, heads * width, taps.shape[1]
+    block_size = max(MIN_DOT, triton.next_power_of_2(size))
+    few = rows * heads < processors(projected.device)  # Then each head is cut finer, to fill the device.
+    launch = dependent(projected.device)
+    conv = {"TAPS": len(taps), "ACTIVATION": activation}
+    ssm = {"HEADS": heads, "WIDTH": width, "SIZE": size, "GROUPS": (channels - inner) // (2 * size)}
+    ssm |= {"BLOCK_SIZE": block_size, "GATED": gated}
+    by_head = step_bias, log_rate, skip, least_step, min(most_step, torch.finfo(torch.float32).max)
+
+    if decode:
+        out = projected.new_empty(tokens, inner, dtype=dtype)
+        values = _FEW_UPDATE_VALUES if few else _UPDATE_VALUES
+        block_width = min(triton.next_power_of_2(width), values // block_size)
+        update_one_token[heads * triton.cdiv(width, block_width), tokens](
+            out, projected, history, state, slots, positions, taps, tap_bias, *by_head,
+            **conv, **ssm, **launch, BLOCK_WIDTH=block_width, num_warps=_UPDATE_WARPS,
+        )  # fmt: skip
+        return out
+
+    out, mixed = projected.new_zeros(tokens, inner, dtype=dtype), projected.new_empty(tokens, channels)
+    convolve_tiles[most_tiles(tokens, rows, _CONV_TOKENS), triton.cdiv(channels, _CONV_CHANNELS)](
+        mixed, projected[:, inner:], history, slots, positions, row_starts, rows, taps, tap_bias,
+        **conv, **launch, STRIDE=stride, CHANNELS=channels, TILE_TOKENS=_CONV_TOKENS, BLOCK=_CONV_CHANNELS,
+    )  # fmt: skip
+    widest = MIN_DOT if few else min(triton.next_power_of_2(width), _SCAN_VALUES // block_size)
+    block_width = max(MIN_DOT, widest)
+    chunk = min(_MAX_CHUNK, _SCAN_VALUES // block_size) if projected.dtype == torch.bfloat16 else MIN_DOT
+    scan_rows[heads * triton.cdiv(width, block_width), rows](
+        out, projected, mixed, state, slots, positions, row_starts, *by_head,
+        **ssm, **launch, BLOCK_WIDTH=block_width, CHUNK=chunk, num_warps=_SCAN_WARPS, num_stages=_SCAN_STAGES,
+    )  # fmt: skip
+    return out

@@ -1,0 +1,91 @@
+"""The part of a Mamba-2 layer between its projections: a causal convolution, the scan and the gate."""
+
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from graphsafe.kernels.linear import ACTIVATIONS
+from graphsafe.kernels.registry import operator
+
+_CHUNK = 64
+_EARLY = ("history", "state", "slots", "positions", "taps", "tap_bias", "step_bias", "log_rate", "skip")
+
+
+@operator(writes=("history", "state"), early_reads=_EARLY)
+def recur(
+    projected: Tensor,
+    history: Tensor,
+    state: Tensor,
+    slots: Tensor,
+    positions: Tensor,
+    row_starts: Tensor,
+    taps: Tensor,
+    tap_bias: Tensor | None,
+    step_bias: Tensor,
+    log_rate: Tensor,
+    skip: Tensor,
+    activation: str,
+    least_step: float,
+    most_step: float,
+    gated: bool,
+    dtype: torch.dtype,
+    decode: bool,
+) -> Tensor:
+    """Advance each row's slot by its tokens, and return [tokens, heads * width], with zeros for padding.
+
+    Nothing before position 0 is read, so a row that begins there starts from zeros, whatever its slot holds.
+
+    projected: for each token, the gate, then the convolution's channels (x, B and C), then a step a head.
+    history: [slots, taps, channels], a ring that holds the channels of position p in entry p % taps.
+    state: float32 [slots, heads, width, size]. taps: [taps, channels], the oldest first.
+    step_bias, log_rate, skip: float32 [heads], which checkpoints call dt_bias, A_log and D.
+    decode: a promise that token i is the only token of row i.
+    """
+    _, heads, width, size = state.shape
+    inner, channels = heads * width, taps.shape[1]
+    gates, inputs, raw_steps = projected.split_with_sizes([inner, channels, heads], 1)
+    steps = functional.softplus(raw_steps + step_bias).clamp_(least_step, most_step)
+    rates, out = -log_rate.exp(), torch.zeros(len(projected), heads, width, dtype=torch.float32)
+    token_slots, token_positions = slots.tolist(), positions.tolist()
+    for start, end in pairwise(row_starts.tolist()):
+        if end == start:
+            continue
+        slot, position = token_slots[start], token_positions[start]
+        mixed = _convolve(inputs[start:end], history[slot], position, taps)
+        mixed = ACTIVATIONS[activation](mixed if tap_bias is None else mixed + tap_bias)
+        x, shared = mixed[:, :inner].view(-1, heads, width), mixed[:, inner:].view(end - start, 2, -1, size)
+        b, c = shared.repeat_interleave(heads // shared.shape[2], 2).unbind(1)
+        if position == 0:
+            state[slot].zero_()
+        parts = (it.transpose(0, 1).split(_CHUNK, 1) for it in (out[start:end], x, b, c, steps[start:end]))
+        for result, *chunk in zip(*parts, strict=True):
+            result.copy_(_scan_chunk(state[slot], rates, *chunk))
+        out[start:end].addcmul_(x, skip[:, None])
+    y = out.flatten(1)
+    return (y * functional.silu(gates.float()) if gated else y).to(dtype)
+
+
+def _convolve(inputs: Tensor, ring: Tensor, position: int, taps: Tensor) -> Tensor:
+    width, count = len(taps), len(inputs)
+    earlier = [
+        ring[at % width] if at >= 0 else torch.zeros_like(ring[0])
+        for at in range(position - width + 1, position)
+    ]
+    padded = torch.vstack([*earlier, inputs]).float()
+    for offset in range(max(0, count - width + 1), count):
+        ring[(position + offset) % width] = inputs[offset]
+    total = padded[:count] * taps[0]
+    for tap in range(1, width):
+        total.addcmul_(padded[tap : tap + count], taps[tap])
+    return total
+
+
+def _scan_chunk(state: Tensor, rates: Tensor, x: Tensor, b: Tensor, c: Tensor, steps: Tensor) -> Tensor:
+    """`state = exp(rate * step) * state + step * outer(x, b)` and `y = state @ c`. Heads come first."""
+    faded, x = (steps * rates[:, None]).cumsum(1)[:, :, None], x * steps[:, :, None]
+    between = (faded - faded.mT).clamp_(max=0).exp_().tril_()
+    y = (c @ b.mT * between) @ x + c @ state.mT * faded.exp()
+    state.mul_(faded[:, -1:].exp()).baddbmm_(x.mT * between[:, -1:], b)
+    return y

@@ -1,0 +1,70 @@
+"""Granite 4.0: each layer is Mamba-2 or attention, and then a shared MLP, perhaps with experts beside it."""
+
+from typing import Any
+
+from graphsafe.errors import CheckpointError
+from graphsafe.layers.block import MLP, Block, SideBySide
+from graphsafe.layers.experts import Experts, Matrices
+from graphsafe.layers.linear import RMSNorm
+from graphsafe.models import settings
+from graphsafe.models.decoder import Decoder
+from graphsafe.models.parts import Parts
+from graphsafe.models.weights import Weights
+
+_PUBLISHED = "input_linear.weight", "output_linear.weight", "router.layer"
+_IN_MEMORY = "experts.gate_up_proj", "experts.down_proj", "router"
+
+
+def granite(config: Any, weights: Weights) -> Decoder:
+    settings.require_setting(config, "position_embedding_type", "rope", "nope")
+    parts, hidden, residual = (
+        Parts(config, weights),
+        config.hidden_size,
+        settings.number_of(config, "residual_multiplier"),
+    )
+    count, inner = settings.expert_count_of(config, "num_local_experts"), config.intermediate_size
+    shared = settings.size_of(config, "shared_intermediate_size", least=0 if count else 1)
+    key_factor = settings.number_of(config, "attention_multiplier") * settings.head_width_of(config) ** 0.5
+    if not (logits_scaling := settings.number_of(config, "logits_scaling")):
+        raise CheckpointError("config.json: logits_scaling must not be 0")
+
+    def mixer(layer: str, kind: str) -> Block:
+        norm = parts.norm(f"{layer}.input_layernorm")
+        if kind == "full_attention":
+            bias = config.attention_bias
+            return parts.attention(
+                f"{layer}.self_attn",
+                norm,
+                qkv_bias=bias,
+                out_bias=bias,
+                key_factor=key_factor,
+                out_factor=residual,
+            )
+        sizes, bias = settings.mamba_settings_of(config), config.mamba_proj_bias
+        biases = {"in_bias": bias, "tap_bias": config.mamba_conv_bias, "out_bias": bias}
+        return parts.mamba(f"{layer}.mamba", norm, sizes, **biases, out_factor=residual)
+
+    def experts(at: str, norm: RMSNorm) -> Experts:
+        names = _IN_MEMORY if weights.has(f"{at}.{_IN_MEMORY[0]}") else _PUBLISHED
+        up = weights.take(f"{at}.{names[0]}", count, 2 * inner, hidden)
+        down = weights.take(f"{at}.{names[1]}", count, hidden, inner)
+        weights.scale(down, residual)
+        return parts.experts(f"{at}.{names[2]}", norm, Matrices(up), Matrices(down))
+
+    def feed_forward(layer: str) -> Block:
+        norm = parts.norm(f"{layer}.post_attention_layernorm")
+        if not shared:
+            return experts(f"{layer}.block_sparse_moe", norm)
+        up = parts.gated({f"{layer}.shared_mlp.input_linear": 2 * shared}, norm)
+        mlp = MLP(up, parts.out(f"{layer}.shared_mlp.output_linear", shared, False, residual))
+        return SideBySide(mlp, experts(f"{layer}.block_sparse_moe", norm)) if count else mlp
+
+    layers = zip(
+        parts.layers(), settings.layer_kinds_of(config, "linear_attention", "full_attention"), strict=True
+    )
+    return parts.decoder(
+        [block for layer, kind in layers for block in (mixer(layer, kind), feed_forward(layer))],
+        rotary=config.position_embedding_type == "rope",
+        embedding_factor=settings.number_of(config, "embedding_multiplier"),
+        logit_factor=1 / logits_scaling,
+    )

@@ -1,0 +1,60 @@
+"""Mamba-2: nothing but mixers."""
+
+from typing import Any
+
+from graphsafe.errors import CheckpointError, brief
+from graphsafe.models.decoder import Decoder
+from graphsafe.models.parts import Parts
+from graphsafe.models.settings import mamba_settings_of
+from graphsafe.models.weights import Weights
+
+_FIELDS = "num_heads", "head_dim", "state_size", "n_groups", "conv_kernel"
+# mamba_ssm's name for a setting, transformers' name, and mamba_ssm's default.
+_MIXER_SETTINGS = (
+    ("d_state", "state_size", 128),
+    ("d_conv", "conv_kernel", 4),
+    ("expand", "expand", 2),
+    ("headdim", "head_dim", 64),
+    ("ngroups", "n_groups", 1),
+    ("bias", "use_bias", False),
+    ("conv_bias", "use_conv_bias", True),
+    ("dt_limit", "time_step_limit", [0.0, float("inf")]),
+    ("chunk_size", "chunk_size", 256),
+)
+
+
+def mamba2(config: Any, weights: Weights) -> Decoder:
+    parts, settings = Parts(config, weights, eps="layer_norm_epsilon"), mamba_settings_of(config, _FIELDS)
+    biases = {"in_bias": config.use_bias, "tap_bias": config.use_conv_bias, "out_bias": config.use_bias}
+    blocks = [
+        parts.mamba(f"{layer}.mixer", parts.norm(f"{layer}.norm"), settings, **biases)
+        for layer in parts.layers("backbone")
+    ]
+    embedding = "backbone.embedding" if weights.has("backbone.embedding.weight") else "backbone.embeddings"
+    return parts.decoder(
+        blocks, embedding=embedding, norm="backbone.norm_f", rotary=False, wide_stream=config.residual_in_fp32
+    )
+
+
+def from_mamba_ssm(raw: dict[str, Any]) -> dict[str, Any]:
+    """The config of the authors' own checkpoints, in transformers' spelling. Any other stays as it is."""
+    rest = dict(raw)
+    mixer = rest.pop("ssm_cfg", None)
+    if "model_type" in raw or not isinstance(mixer, dict) or mixer.get("layer") != "Mamba2":
+        return raw
+    if unknown := mixer.keys() - {"layer", *(theirs for theirs, _, _ in _MIXER_SETTINGS)}:
+        raise CheckpointError(f"config.json: the ssm_cfg option {brief(min(unknown))} is not implemented")
+    config = {ours: mixer.get(theirs, default) for theirs, ours, default in _MIXER_SETTINGS}
+    try:
+        hidden, multiple = rest.pop("d_model"), rest.pop("pad_vocab_size_multiple", 8)
+        config |= {"hidden_size": hidden, "num_heads": hidden * config["expand"] // config["head_dim"]}
+        config |= {
+            "num_hidden_layers": rest.pop("n_layer"),
+            "vocab_size": -(-rest["vocab_size"] // multiple) * multiple,
+        }
+    except (KeyError, TypeError, ZeroDivisionError):
+        raise CheckpointError(
+            "config.json: d_model, n_layer, vocab_size and the sizes in ssm_cfg must be positive integers"
+        ) from None
+    tied = rest.pop("tie_embeddings", True)
+    return {"eos_token_id": 0, **rest, **config, "model_type": "mamba2", "tie_word_embeddings": tied}

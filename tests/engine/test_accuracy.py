@@ -1,0 +1,109 @@
+"""The error of half-precision logits against float32, beside that of transformers."""
+
+import pytest
+import torch
+from support.models import (
+    greedy,
+    oracle,
+    oracle_logits,
+    random_prompts,
+    record_logits,
+    save_random,
+    tokens_of,
+)
+
+from graphsafe import LLM
+from graphsafe.bench.shapes import SHAPES
+
+pytestmark = pytest.mark.gpu
+
+
+def check_error(folder, dtype=torch.bfloat16):
+    """On each path: prefill and decode, of one row, a few and many, short and past one split.
+
+    A token that is sent to another expert outweighs many that are not, so each path is judged on many.
+    """
+    exact, theirs = oracle(folder, "cuda"), oracle(folder, "cuda", dtype)
+    llm = LLM(folder, device="cuda", dtype=dtype, kv_cache_tokens=8192, max_num_seqs=64)
+    recorded, longest = record_logits(llm), min(700, llm.max_model_len - 16)
+    lengths = [2, 20, 64, 128, 150, longest, *[5] * 58]
+    prompts = random_prompts(*lengths, vocabulary=exact.config.vocab_size)
+    for rows in (1, 2, 64):
+        tokens = [
+            it
+            for first in range(0, 64, rows)
+            for it in tokens_of(llm.generate(prompts[first : first + rows], greedy(5)))
+        ]
+        ours = torch.stack([torch.stack(recorded.pop(tuple(prompt))) for prompt in prompts])
+        truth, peer = (logits_of(model, prompts, tokens) for model in (exact, theirs))
+        for path, part in (("prefill", slice(1)), ("decode", slice(1, None))):
+            our_error, their_error = (
+                (it - truth)[:, part].norm() / truth[:, part].norm() for it in (ours, peer)
+            )
+            print(f"{path} of {rows}: {our_error:.4f}, {our_error / their_error:.2f} times transformers'")
+            assert our_error <= 1.5 * their_error
+    assert llm.stats().replayed_steps == llm.stats().steps
+
+
+def logits_of(model, prompts, tokens):
+    """The short prompts have one length, and go together."""
+    each = [oracle_logits(model, *pair) for pair in zip(prompts[:6], tokens[:6], strict=True)]
+    ids = torch.tensor([prompt + own[:-1] for prompt, own in zip(prompts[6:], tokens[6:], strict=True)])
+    return torch.cat([torch.stack(each), model(ids.cuda(), use_cache=False).logits[:, -5:].float()])
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "llama",
+        "mistral",
+        "qwen2",
+        "qwen3",
+        "opt",
+        "falcon-h1-biased",
+        "granite-dense",
+        "mamba2",
+        "qwen3-moe",
+        "gpt-oss",
+    ],
+)
+def test_bfloat16_error_of_every_family(tiny, name):
+    check_error(tiny(name))
+
+
+@pytest.mark.parametrize("name", ["falcon-h1", "gpt-oss-mxfp4"])
+def test_float16_error(tiny, name):
+    check_error(tiny(name), torch.float16)
+
+
+def test_bfloat16_error_of_the_real_weight_cut(cut):
+    check_error(cut)
+
+
+_MULTIPLIERS = {
+    "falcon_h1": {
+        "embedding_multiplier": 5.66,
+        "key_multiplier": 0.39,
+        "ssm_out_multiplier": 0.24,
+        "mlp_multipliers": [0.88, 0.59],
+        "ssm_multipliers": [0.35, 0.25, 0.35, 0.5, 0.35],
+    },
+    "granitemoehybrid": {
+        "layer_types": ["mamba", "attention"],
+        "embedding_multiplier": 12,
+        "residual_multiplier": 0.22,
+        "attention_multiplier": 2**-7,
+        "logits_scaling": 6,
+    },
+}
+
+
+@pytest.mark.parametrize("shape", [*SHAPES, "gpt-oss-20b-unpacked"])
+def test_bfloat16_error_at_the_benchmarks_widths(tmp_path, shape):
+    settings = {**SHAPES[shape.removesuffix("-unpacked")], "num_hidden_layers": 2, "vocab_size": 4096}
+    if shape.endswith("-unpacked"):
+        del settings["quantization_config"]
+    family = settings.pop("model_type")
+    check_error(
+        save_random(tmp_path, family, "cuda", torch.bfloat16, **settings | _MULTIPLIERS.get(family, {}))
+    )

@@ -1,0 +1,107 @@
+"""How memory is divided, and what is refused."""
+
+import json
+import re
+
+import pytest
+import torch
+from support.models import device_step, edit_json, greedy, random_prompts, tokens_of
+
+from graphsafe import LLM, InputError
+from graphsafe.bench.shapes import SHAPES
+from graphsafe.engine import memory
+from graphsafe.engine.buckets import StepShape, pad
+from graphsafe.engine.step import Limits
+from graphsafe.models.checkpoint import Checkpoint
+
+GIB = 2**30
+
+
+@pytest.fixture
+def shape(tmp_path):
+    def folder(name):
+        (tmp_path / "config.json").write_text(json.dumps(SHAPES[name]))
+        return tmp_path
+
+    return folder
+
+
+def test_a_model_that_does_not_fit_is_refused_with_the_numbers_before_anything_is_allocated(device, shape):
+    edit_json(
+        (folder := shape("qwen3-30b-a3b")) / "config.json",
+        moe_intermediate_size=768 * 1024,
+        num_hidden_layers=2,
+    )
+    peak = torch.cuda.max_memory_allocated() if device == "cuda" else 0
+    with pytest.raises(InputError, match="use a smaller model") as raised:
+        LLM(folder, device=device, dtype="bfloat16", load_format="dummy")
+    assert re.search(
+        r"weights \(2305\.\d+ GiB\), pages .*GiB.* slot .*GiB.* graphs .* need .* do not fit in",
+        str(raised.value),
+    )
+    assert device == "cpu" or torch.cuda.max_memory_allocated() == peak
+
+
+def test_a_cache_that_cannot_fit_is_refused_with_the_numbers(device, tiny):
+    with pytest.raises(
+        InputError, match=r"pages for 1,073,741,824 tokens \(512.00 GiB\).*lower kv_cache_tokens"
+    ):
+        LLM(tiny(), device=device, kv_cache_tokens=1 << 30)
+
+
+@pytest.mark.parametrize("utilization", [None, 1.0])
+@pytest.mark.parametrize("name", ["llama-3.2-1b", "falcon-h1-0.5b", "granite-4.0-h-tiny", "gpt-oss-20b"])
+def test_a_plan_never_exceeds_the_budget(shape, monkeypatch, name, utilization):
+    model, weights = Checkpoint(shape(name)).build(torch.bfloat16, torch.device("meta"), dummy=True)
+    slots = []
+    for spare in (1.25, 2, 8, 64):
+        budget = weights.nbytes + int(spare * GIB)
+        monkeypatch.setattr(memory, "available_bytes", lambda *_, budget=budget: budget)
+        limits = memory.plan_memory(
+            model, weights.nbytes, Limits(0, 256, 2048, 16384), torch.device("cuda"), utilization
+        )
+        step = memory.DeviceStep(model, limits, torch.device("meta"))
+        tensors = [*step.state.values(), step.logits, step.bias, step.occurrences, step.page_table]
+        assert sum(it.nbytes for it in tensors) + GIB <= spare * GIB
+        slots.append(limits.slots)
+    assert slots == sorted(slots)
+    assert (slots[0] < 128, slots[-1]) == (True, 256)
+
+
+@pytest.mark.parametrize("name", ["falcon-h1", "mamba2"])
+def test_when_slots_run_out_requests_wait(device, tiny, monkeypatch, name):
+    prompts = random_prompts(*range(1, 25))
+    options = {"device": device, "dtype": "float32", "max_model_len": 64}
+    expected = tokens_of(LLM(tiny(name), **options).generate(prompts, greedy(5)))
+    weights = Checkpoint(tiny(name)).build(torch.float32, torch.device("meta"), dummy=True)[1]
+    monkeypatch.setattr(
+        memory, "available_bytes", lambda *_: weights.nbytes + GIB * (device == "cuda") + 2**20
+    )
+    llm = LLM(tiny(name), **options)
+    assert 1 < llm.stats().total_slots < 12
+    assert tokens_of(llm.generate(prompts, greedy(5))) == expected
+    assert (llm.stats().preemptions, llm.stats().free_slots) == (0, llm.stats().total_slots)
+
+
+def test_mxfp4_experts_stay_packed(tiny):
+    experts = device_step(LLM(tiny("gpt-oss-mxfp4"), device="cpu")).model.blocks[1]
+    assert experts.up.weight.nbytes + experts.up.scales.nbytes == 12 * 320 * 96 * 17 // 32
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["llama-3.2-1b", "qwen3-8b", "granite-4.0-h-tiny"])
+def test_all_graphs_together_take_under_a_gigabyte(shape, name):
+    with LLM(shape(name), load_format="dummy", kv_cache_tokens=1024) as llm, torch.inference_mode():
+        runner, sizes = llm._loop.runner, range(1, 257)
+        decodes = {pad(StepShape(True, rows, rows), 2048, 256) for rows in sizes}
+        mixed = {
+            pad(StepShape(False, 8 * size, rows), 2048, 256) for size in sizes for rows in (1, 8, 64, 256)
+        }
+        for bucket in sorted([*decodes, *mixed] * 2):  # The second call captures.
+            runner._rehearse(bucket)
+            if bucket.decode:
+                runner._rank(bucket.rows)
+        graphs = llm.stats().graphs
+    print(f"{graphs.graphs} graphs take {graphs.bytes / 2**20:.0f} MiB")
+    assert graphs.graphs == 2 * len(decodes) + len(mixed)
+    assert graphs.bytes < 1e9

@@ -1,0 +1,82 @@
+import pytest
+import torch
+from support.kernels import FLOAT32_TARGETS, TARGETS, assert_near, both_forms
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+from graphsafe.kernels.experts import NO_EXPERT, route, unpack_mxfp4
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # The interpreter warns of NaN.
+
+
+def both_routes(device, logits, slots, top_k, renormalize=True):
+    loads = torch.zeros(logits.shape[1], dtype=torch.int64)
+    return both_forms(
+        "route", device, logits, torch.tensor(slots, dtype=torch.int32), loads, top_k, renormalize
+    )
+
+
+@pytest.mark.parametrize(("device", "dtype"), FLOAT32_TARGETS)
+@pytest.mark.parametrize(
+    ("count", "top_k", "renormalize"), [(128, 8, True), (12, 3, False), (5, 5, True), (1, 1, True)]
+)
+def test_routing_matches_the_twin(device, dtype, count, top_k, renormalize):
+    logits = torch.randn(6, count) * 3
+    logits[1], logits[2], logits[4] = logits[1].round(), -logits[2].abs(), torch.nan
+    (found, after), (expected, expected_after) = both_routes(
+        device, logits, [1, 1, 2, 3, 0, 0], top_k, renormalize
+    )
+    assert torch.equal(found[0].cpu(), expected[0])
+    assert (expected[0][4:] == NO_EXPERT).all()
+    assert_near(found[1], expected[1], dtype)
+    assert torch.equal(after[2].cpu(), expected_after[2])
+    assert after[2].sum() == 4 * top_k
+
+
+@pytest.mark.parametrize(("device", "dtype"), FLOAT32_TARGETS)
+def test_logits_that_are_not_finite_still_choose_experts_that_exist(device, dtype):
+    logits = torch.tensor([torch.nan, -torch.inf, torch.inf])[:, None].repeat(1, 12)
+    for (experts, shares), _ in both_routes(device, logits, [1, 2, 3], 3):
+        assert experts.tolist() == [[0, 1, 2]] * 3
+        assert shares.isnan().all()
+
+
+def test_mxfp4_unpacks_as_in_transformers():
+    blocks = torch.arange(256, dtype=torch.uint8).view(1, 4, 4, 16)
+    scales = torch.arange(100, 148, 3, dtype=torch.uint8).view(1, 4, 4)
+    expected = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32).mT
+    assert torch.equal(unpack_mxfp4(blocks.flatten(2), scales), expected)
+
+
+@pytest.mark.parametrize(("device", "dtype"), TARGETS)
+@pytest.mark.parametrize(
+    ("tokens", "padding"),
+    [(1, 0), (1, 1), (9, 3), (90, 6)],
+    ids=["one", "few", "some", "many, on few experts"],
+)
+@pytest.mark.parametrize(
+    ("hidden", "inner", "top_k", "activation", "features"),
+    [(72, 40, 3, "silu", ""), (40, 1100, 2, "clamped", "bias"), (96, 1056, 2, "clamped", "bias packed")],
+)
+def test_triton_matches_the_twin(device, dtype, tokens, padding, hidden, inner, top_k, activation, features):
+    count = 24 if tokens < 90 else 6
+    if tokens > 1:
+        inner = min(inner, 96)
+
+    def matrices(outputs, inputs):
+        bias = torch.randn(count, outputs, dtype=dtype) if "bias" in features else None
+        if "packed" not in features:
+            return torch.randn(count, outputs, inputs, dtype=dtype) * inputs**-0.5, None, bias
+        scales = torch.randint(120, 124, (count, outputs, inputs // 32), dtype=torch.uint8)
+        return torch.randint(256, (count, outputs, inputs // 2), dtype=torch.uint8), scales, bias
+
+    logits = torch.randn(tokens + padding, count) + torch.linspace(3, -3, count)
+    slots = (torch.arange(len(logits)) < tokens).int()
+    routing = route(logits, slots, torch.zeros(count, dtype=torch.int64), top_k, True)
+    stream = torch.randn(len(logits), hidden, dtype=dtype) / 8
+    stream[tokens:] = torch.nan
+    gain, weights = torch.randn(hidden, dtype=dtype), (*matrices(2 * inner, hidden), *matrices(hidden, inner))
+    (_, found), (_, expected) = both_forms(
+        "mix_experts", device, stream, *routing, gain, *weights, 0.01, activation, 1.7, 1.5
+    )
+    assert_near(found[0][:tokens], expected[0][:tokens], dtype)
+    assert not torch.allclose(expected[0][:tokens], stream[:tokens].float(), atol=0.1)
