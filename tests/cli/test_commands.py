@@ -6,14 +6,18 @@ import subprocess
 import sys
 
 import pytest
+import torch
 from support.models import SMOLLM2, greedy
 from support.process import run_python
 
 from graphsafe import LLM
+from graphsafe.bench.floor import step_bytes
+from graphsafe.bench.shapes import SHAPES
 from graphsafe.bench.workloads import WORKLOADS, Workload
 from graphsafe.cli import run
 from graphsafe.cli.terminal import printable
 from graphsafe.engine.runner import Runner
+from graphsafe.models.checkpoint import Checkpoint
 
 
 @pytest.fixture
@@ -161,10 +165,27 @@ def test_bench_reports_each_workload_beside_the_floor_and_transformers(command, 
     workloads = [part for name in (*WORKLOADS, "startup") for part in ("-w", name)]
     status, out, _ = command("bench", *workloads, "--transformers", "--repeats", 1, "--json")
     rows = {row["workload"]: row for row in map(json.loads, out.splitlines())}
-    assert (status, list(rows)) == (0, ["latency", "throughput", "prefill", "import", "startup"])
+    assert (status, list(rows)) == (0, ["latency", "throughput", "prefill", "long", "import", "startup"])
     assert rows["latency"]["floor"] > 0
     assert all(rows[name]["transformers"] and rows[name]["replayed_share"] > 0.9 for name in WORKLOADS)
     assert "latency, ms/token" in command("bench", "-w", "latency", "--repeats", 1)[1]
+
+
+def test_bench_reports_the_experts_used(tiny, capsys, monkeypatch):
+    monkeypatch.setitem(WORKLOADS, "latency", Workload("ms/token", 1, 20, 10))
+    assert run(["bench", str(tiny("granite-moe")), "-w", "latency", "--repeats", "1", "--json"]) == 0
+    row = json.loads(capsys.readouterr().out)
+    assert 3 < row["experts_used"] <= row["experts"] == 12
+
+
+@pytest.mark.parametrize(
+    ("name", "floor"),
+    [("falcon-h1-0.5b", 0.33), ("granite-4.0-h-tiny", 0.98), ("qwen3-30b-a3b", 1.96), ("gpt-oss-20b", 1.2)],
+)
+def test_the_floor_counts_only_the_experts_of_one_token(tmp_path, name, floor):
+    (tmp_path / "config.json").write_text(json.dumps(SHAPES[name]))
+    found = step_bytes(Checkpoint(tmp_path), torch.bfloat16, WORKLOADS["latency"])
+    assert found / 3.1e9 == pytest.approx(floor, rel=0.03)
 
 
 def test_bench_times_graphed_beside_its_peers(device, capsys):

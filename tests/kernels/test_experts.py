@@ -58,7 +58,7 @@ def test_mxfp4_unpacks_as_in_transformers():
     [(72, 40, 3, "silu", ""), (40, 1100, 2, "clamped", "bias"), (96, 1056, 2, "clamped", "bias packed")],
 )
 def test_triton_matches_the_twin(device, dtype, tokens, padding, hidden, inner, top_k, activation, features):
-    count = 24 if tokens < 90 else 6
+    count = {1: 48, 9: 12, 90: 6}[tokens]
     if tokens > 1:
         inner = min(inner, 96)
 

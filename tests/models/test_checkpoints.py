@@ -57,7 +57,82 @@ def recode_config(folder, encoding):
     path.write_text(path.read_text(), encoding=encoding, newline="\r\n")
 
 
+def as_in_memory(folder):
+    oracle(folder).save_pretrained(folder, save_original_format=False)
+    assert any(name.endswith("experts.gate_up_proj") for name in load_file(folder / "model.safetensors"))
+
+
+def unpacked_but_said_to_be_packed(folder):
+    shutil.copy(folder / "unpacked/model.safetensors", folder)
+
+
+def as_mamba_ssm_saves_it(folder):
+    groups = json.loads((folder / "config.json").read_text())["n_groups"]
+    mixer = {"layer": "Mamba2", "d_state": 24, "headdim": 24, "ngroups": groups, "bias": True}
+    settings = {
+        "d_model": 96,
+        "n_layer": 2,
+        "vocab_size": 250,
+        "pad_vocab_size_multiple": 263,
+        "ssm_cfg": mixer,
+    }
+    settings |= {
+        "d_intermediate": 0,
+        "attn_layer_idx": [],
+        "attn_cfg": {},
+        "rms_norm": True,
+        "fused_add_norm": True,
+    }
+    (folder / "config.json").write_text(
+        json.dumps({**settings, "tie_embeddings": False, "layer_norm_epsilon": 1e-3})
+    )
+    tensors = {name.replace("embeddings", "embedding"): it for name, it in take_tensors(folder).items()}
+    torch.save(tensors, folder / "pytorch_model.bin")
+
+
+def config(**changes):
+    return lambda folder: edit_json(folder / "config.json", **changes)
+
+
 SAME_MODEL = {
+    "experts as in memory": ("qwen3-moe", as_in_memory),
+    "granite's experts as in memory": ("granite-moe", as_in_memory),
+    "unpacked, but said to be packed": ("gpt-oss-mxfp4", unpacked_but_said_to_be_packed),
+    "packed, but not said to be": ("gpt-oss-mxfp4", config(quantization_config=...)),
+    "mamba_ssm": ("mamba2", as_mamba_ssm_saves_it),
+    "published mamba2 options": (
+        "mamba2",
+        config(
+            rms_norm=True, norm_before_gate=True, intermediate_size=192, time_step_limit=[0.0, float("inf")]
+        ),
+    ),
+    "published falcon options": (
+        "falcon-h1",
+        config(
+            attn_layer_indices=None,
+            mamba_use_mlp=True,
+            mlp_expansion_factor=8,
+            sliding_window=None,
+            model_type=...,
+        ),
+    ),
+    "published granite options": (
+        "granite-moe",
+        config(
+            normalization_function="rmsnorm",
+            layer_types=["mamba", "attention", "mamba"],
+            init_method="mup",
+            rope_scaling=None,
+        ),
+    ),
+    "published gpt-oss options": (
+        "gpt-oss",
+        config(experts_per_token=3, initial_context_length=32, swiglu_limit=7.0),
+    ),
+    "published qwen options": (
+        "qwen3-moe",
+        config(num_experts=12, num_local_experts=..., max_window_layers=2),
+    ),
     "sharded": ("llama", shard),
     "sharded, no index": ("llama", lambda it: (shard(it), (it / "model.safetensors.index.json").unlink())),
     "beside another format": ("llama", lambda it: (it / "consolidated.safetensors").write_bytes(b"other")),
@@ -100,10 +175,6 @@ def test_tensors_that_the_config_ignores_are_reported(copy, caplog):
 def test_dummy_weights_need_only_the_config(copy):
     take_tensors(folder := copy())
     assert answer(folder, load_format="dummy") == answer(folder, load_format="dummy")
-
-
-def config(**changes):
-    return lambda folder: edit_json(folder / "config.json", **changes)
 
 
 def only(name):
@@ -175,3 +246,55 @@ def test_a_broken_checkpoint_gets_one_clear_line(copy, message):
 def test_a_wrong_path_gets_one_clear_line(tiny, path, message):
     with pytest.raises(CheckpointError, match=message):
         LLM(tiny() / path)
+
+
+@pytest.mark.parametrize(
+    ("name", "option", "value"),
+    [
+        ("llama", "attn_logit_softcapping", 50.0),
+        ("llama", "sliding_window", 8),
+        ("llama", "rms_norm_eps", -1.0),
+        ("falcon-h1", "mamba_use_mlp", False),
+        ("falcon-h1", "attn_layer_indices", [0]),
+        ("falcon-h1", "ssm_multipliers", [1.0, 2.0]),
+        ("falcon-h1", "key_multiplier", None),
+        ("falcon-h1", "mamba_n_groups", 3),
+        ("falcon-h1", "mamba_d_conv", 17),
+        ("falcon-h1", "time_step_limit", [1.0, 0.5]),
+        ("granite-moe", "position_embedding_type", "alibi"),
+        ("granite-moe", "normalization_function", "layernorm"),
+        ("granite-moe", "layer_types", ["mamba", "sliding_attention", "mamba"]),
+        ("granite-moe", "logits_scaling", 0),
+        ("mamba2", "rms_norm", False),
+        ("mamba2", "state_size", 0),
+        ("qwen3-moe", "shared_expert_intermediate_size", 64),
+        ("qwen3-moe", "scoring_func", "sigmoid"),
+        ("qwen3-moe", "num_experts_per_tok", 13),
+        ("qwen3-moe", "decoder_sparse_step", 0),
+        ("gpt-oss", "hidden_act", "gelu"),
+        ("gpt-oss", "experts_per_token", 2),
+    ],
+)
+def test_an_option_that_is_not_implemented_is_refused_by_name(copy, name, option, value):
+    config(**{option: value})(folder := copy(name))
+    with pytest.raises(CheckpointError, match=option):
+        LLM(folder, device="cpu")
+
+
+def test_an_option_that_nobody_knows_is_named(copy, caplog):
+    config(wobble=3, unsloth_fixed=True)(folder := copy())
+    answer(folder)
+    assert "mean nothing for llama: ['wobble']" in caplog.text
+
+
+def test_mxfp4_is_only_for_gpt_oss_and_only_in_bytes(copy, tiny, tmp_path):
+    rewrite(folder := copy("gpt-oss-mxfp4"), lambda old: {n: t.float() for n, t in old.items()})
+    with pytest.raises(
+        CheckpointError, match=r"gate_up_proj_blocks is torch\.float32, and must be torch\.uint8"
+    ):
+        LLM(folder, device="cpu")
+    config(quantization_config={"quant_method": "mxfp4"})(
+        other := shutil.copytree(tiny("qwen3-moe"), tmp_path / "other")
+    )
+    with pytest.raises(CheckpointError, match="'mxfp4', which is not supported for qwen3_moe"):
+        LLM(other, device="cpu")

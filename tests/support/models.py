@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
-from transformers.models.mamba2.modeling_mamba2 import Mamba2RMSNormGated
+from transformers.models.mamba2 import modeling_mamba2
 
 from graphsafe import SamplingParams
 
@@ -61,7 +61,7 @@ VARIANTS = {
 
 
 # Older transformers norm all of a mixer's groups together, unlike the published models.
-_GROUPS = 2 if "group_size" in inspect.signature(Mamba2RMSNormGated).parameters else 1
+_GROUPS = 2 if "group_size" in inspect.getsource(modeling_mamba2) else 1
 CHUNK = 16
 _MAMBA = {"mamba_n_heads": 8, "mamba_d_state": 24, "mamba_chunk_size": CHUNK}
 _FALCON = {

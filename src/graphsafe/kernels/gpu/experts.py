@@ -13,9 +13,11 @@ from graphsafe.kernels.gpu.linear import normed
 from graphsafe.kernels.gpu.routing import choose_experts, sort_pairs
 
 _Matrix = tuple[Tensor, Tensor | None, Tensor | None]  # Weight, scales and bias.
-_SPARSE = 4  # With this many experts for each pair, few pairs share one, and grouping them gains nothing.
+# With this many experts for each pair, few pairs share one, and grouping them gains nothing. Packed weights
+# reach the matrix units slowly, so they wait longer.
+_SPARSE, _PACKED_SPARSE = 8, 1
 # The weights that a matrix-vector program holds in registers, and how many columns make a tile.
-_UP_BYTES, _DOWN_BYTES, _TILE_COLUMNS, _VECTOR_WARPS = 32 << 10, 32 << 10, 1024, 4
+_UP_BYTES, _DOWN_BYTES, _TILE_COLUMNS, _VECTOR_WARPS = 32 << 10, 64 << 10, 1024, 4
 _MOST_ROWS = 32
 _MOST_PAIRS, _GROUP_OUTPUTS, _GROUP_INPUT_BYTES, _GROUP_WARPS, _GROUP_STAGES = 128, 64, 128, 4, 3
 _BLOCK = 1024
@@ -49,7 +51,8 @@ def mix_experts(
     alpha: float,
     limit: float,
 ) -> None:
-    mix = _by_pair if len(stream) == 1 or experts.numel() * _SPARSE <= len(up) else _by_expert
+    sparse = _SPARSE if up_scales is None else _PACKED_SPARSE
+    mix = _by_pair if len(stream) == 1 or experts.numel() * sparse <= len(up) else _by_expert
     inner = stream.new_empty(experts.numel(), up.shape[1] // 2)
     matrices = (up, up_scales, up_bias), (down, down_scales, down_bias)
     mix(stream, inner, experts, shares, gain, eps, *matrices, (activation, alpha, limit))

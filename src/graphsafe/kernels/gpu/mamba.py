@@ -9,10 +9,9 @@ from graphsafe.kernels.gpu.mamba_scan import convolve_tiles, scan_rows
 from graphsafe.kernels.gpu.mamba_update import update_one_token
 from graphsafe.kernels.gpu.tiles import most_tiles
 
-_UPDATE_VALUES, _FEW_UPDATE_VALUES, _UPDATE_WARPS = 4096, 2048, 4  # Of the state, for one program.
-_SCAN_VALUES, _SCAN_WARPS, _SCAN_STAGES = 8192, 4, 2
-_MAX_CHUNK = 64
-_CONV_TOKENS, _CONV_CHANNELS = 16, 256  # A row's first tile must hold every token that reads the ring.
+_UPDATE_VALUES, _SCAN_VALUES = 2048, 4096  # Of the state, for one program.
+_MAX_CHUNK, _CHUNK_VALUES, _SCAN_STAGES = 64, 8192, 2
+_CONV_TOKENS, _CONV_CHANNELS = 16, 128  # A row's first tile must hold every token that reads the ring.
 
 
 def recur(
@@ -37,7 +36,6 @@ def recur(
     (_, heads, width, size), (tokens, stride) = state.shape, projected.shape
     rows, inner, channels = len(row_starts) - 1, heads * width, taps.shape[1]
     block_size = max(MIN_DOT, triton.next_power_of_2(size))
-    few = rows * heads < processors(projected.device)  # Then each head is cut finer, to fill the device.
     launch = dependent(projected.device)
     conv = {"TAPS": len(taps), "ACTIVATION": activation}
     ssm = {"HEADS": heads, "WIDTH": width, "SIZE": size, "GROUPS": (channels - inner) // (2 * size)}
@@ -46,11 +44,10 @@ def recur(
 
     if decode:
         out = projected.new_empty(tokens, inner, dtype=dtype)
-        values = _FEW_UPDATE_VALUES if few else _UPDATE_VALUES
-        block_width = min(triton.next_power_of_2(width), values // block_size)
+        block_width = min(triton.next_power_of_2(width), _UPDATE_VALUES // block_size)
         update_one_token[heads * triton.cdiv(width, block_width), tokens](
             out, projected, history, state, slots, positions, taps, tap_bias, *by_head,
-            **conv, **ssm, **launch, BLOCK_WIDTH=block_width, num_warps=_UPDATE_WARPS,
+            **conv, **ssm, **launch, BLOCK_WIDTH=block_width,
         )  # fmt: skip
         return out
 
@@ -59,11 +56,12 @@ def recur(
         mixed, projected[:, inner:], history, slots, positions, row_starts, rows, taps, tap_bias,
         **conv, **launch, STRIDE=stride, CHANNELS=channels, TILE_TOKENS=_CONV_TOKENS, BLOCK=_CONV_CHANNELS,
     )  # fmt: skip
+    few = rows * heads < processors(projected.device)  # Then each head is cut finer, to fill the device.
     widest = MIN_DOT if few else min(triton.next_power_of_2(width), _SCAN_VALUES // block_size)
     block_width = max(MIN_DOT, widest)
-    chunk = min(_MAX_CHUNK, _SCAN_VALUES // block_size) if projected.dtype == torch.bfloat16 else MIN_DOT
+    chunk = min(_MAX_CHUNK, _CHUNK_VALUES // block_size) if projected.dtype == torch.bfloat16 else MIN_DOT
     scan_rows[heads * triton.cdiv(width, block_width), rows](
         out, projected, mixed, state, slots, positions, row_starts, *by_head,
-        **ssm, **launch, BLOCK_WIDTH=block_width, CHUNK=chunk, num_warps=_SCAN_WARPS, num_stages=_SCAN_STAGES,
+        **ssm, **launch, BLOCK_WIDTH=block_width, CHUNK=chunk, num_stages=_SCAN_STAGES,
     )  # fmt: skip
     return out
