@@ -9,6 +9,7 @@ from support.models import (
     random_prompts,
     record_logits,
     save_random,
+    save_variant,
     tokens_of,
 )
 
@@ -22,6 +23,7 @@ def check_error(folder, dtype=torch.bfloat16):
     """On each path: prefill and decode, of one row, a few and many, short and past one split.
 
     A token that is sent to another expert outweighs many that are not, so each path is judged on many.
+    Such tokens would also hide a small error in all the others, which the median shows.
     """
     exact, theirs = oracle(folder, "cuda"), oracle(folder, "cuda", dtype)
     llm = LLM(folder, device="cuda", dtype=dtype, kv_cache_tokens=8192, max_num_seqs=64)
@@ -37,11 +39,11 @@ def check_error(folder, dtype=torch.bfloat16):
         ours = torch.stack([torch.stack(recorded.pop(tuple(prompt))) for prompt in prompts])
         truth, peer = (logits_of(model, prompts, tokens) for model in (exact, theirs))
         for path, part in (("prefill", slice(1)), ("decode", slice(1, None))):
-            our_error, their_error = (
-                (it - truth)[:, part].norm() / truth[:, part].norm() for it in (ours, peer)
-            )
-            print(f"{path} of {rows}: {our_error:.4f}, {our_error / their_error:.2f} times transformers'")
-            assert our_error <= 1.5 * their_error
+            errors = [(it - truth)[:, part].norm(dim=2) for it in (ours, peer)]
+            whole, median = (of(errors[0]) / of(errors[1]) for of in (torch.norm, torch.median))
+            own = errors[0].norm() / truth[:, part].norm()
+            print(f"{path} of {rows}: {own:.4f}, {whole:.2f} times transformers', median {median:.2f}")
+            assert max(whole, median) <= 1.5
     assert llm.stats().replayed_steps == llm.stats().steps
 
 
@@ -71,16 +73,17 @@ def test_bfloat16_error_of_every_family(tiny, name):
     check_error(tiny(name))
 
 
-@pytest.mark.parametrize("name", ["falcon-h1", "gpt-oss-mxfp4"])
-def test_float16_error(tiny, name):
-    check_error(tiny(name), torch.float16)
+@pytest.mark.parametrize("name", ["granite-moe", "gpt-oss-mxfp4"])
+def test_float16_error(tmp_path, name):
+    """Every expert is chosen. In float16 so few choices differ that one of them would decide the result."""
+    check_error(save_variant(name, tmp_path, num_local_experts=4, num_experts_per_tok=4), torch.float16)
 
 
 def test_bfloat16_error_of_the_real_weight_cut(cut):
     check_error(cut)
 
 
-_MULTIPLIERS = {
+_SETTINGS = {
     "falcon_h1": {
         "embedding_multiplier": 5.66,
         "key_multiplier": 0.39,
@@ -89,6 +92,7 @@ _MULTIPLIERS = {
         "ssm_multipliers": [0.35, 0.25, 0.35, 0.5, 0.35],
     },
     "granitemoehybrid": {
+        "mamba_chunk_size": 16,  # Only transformers reads it, and needs memory for its square.
         "layer_types": ["mamba", "attention"],
         "embedding_multiplier": 12,
         "residual_multiplier": 0.22,
@@ -104,6 +108,4 @@ def test_bfloat16_error_at_the_benchmarks_widths(tmp_path, shape):
     if shape.endswith("-unpacked"):
         del settings["quantization_config"]
     family = settings.pop("model_type")
-    check_error(
-        save_random(tmp_path, family, "cuda", torch.bfloat16, **settings | _MULTIPLIERS.get(family, {}))
-    )
+    check_error(save_random(tmp_path, family, "cuda", torch.bfloat16, **settings | _SETTINGS.get(family, {})))

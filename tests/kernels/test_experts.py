@@ -61,7 +61,18 @@ def test_triton_matches_the_twin(device, dtype, tokens, padding, hidden, inner, 
     count = {1: 48, 9: 12, 90: 6}[tokens]
     if tokens > 1:
         inner = min(inner, 96)
+    check_mix(device, dtype, tokens, padding, count, hidden, inner, top_k, activation, features)
 
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("tokens", [1, 12, 40, 80, 300])
+@pytest.mark.parametrize(("hidden", "inner", "features"), [(1536, 512, ""), (1056, 1056, "bias packed")])
+def test_every_tiling_on_the_gpu(dtype, tokens, hidden, inner, features):
+    check_mix("cuda", dtype, tokens, 0, 12, hidden, inner, 4, "clamped" if features else "silu", features)
+
+
+def check_mix(device, dtype, tokens, padding, count, hidden, inner, top_k, activation, features):
     def matrices(outputs, inputs):
         bias = torch.randn(count, outputs, dtype=dtype) if "bias" in features else None
         if "packed" not in features:

@@ -65,6 +65,19 @@ def test_triton_matches_the_twin(device, dtype, rows, shape, options):
             assert_near(kept.nan_to_num(), expected_kept.nan_to_num(), dtype)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("heads", [2, 48], ids=["cut finely", "filling the device"])
+@pytest.mark.parametrize("size", [16, 64, 128, 256, 512])
+@pytest.mark.parametrize("width", [32, 64, 128])
+def test_every_tiling_on_the_gpu(heads, width, size):
+    for rows in ([(0, 1), (5, 1)], [(0, 200), (5, 1)]):
+        step = make_step(rows, torch.bfloat16, heads, width, size, 1, 4, gated=size != 64)
+        step[-2] = torch.bfloat16 if width == 64 else torch.float32
+        (found, after), (expected, expected_after) = both_forms("recur", "cuda", *step)
+        assert_near(found, expected.float(), torch.bfloat16)
+        assert_near(after[2].nan_to_num(), expected_after[2].nan_to_num(), torch.bfloat16)
+
+
 def test_the_twin_is_the_recurrence_however_it_is_chunked():
     step = make_step([(0, 150)], torch.float32, 4, 8, 16, 2, 4)
     projected, _, _, slots, _, _, taps, tap_bias, step_bias, log_rate, skip = step[:11]
