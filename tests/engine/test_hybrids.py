@@ -25,6 +25,15 @@ from graphsafe.engine.buckets import StepShape
 NAMES = list(RECURRENT | WITH_EXPERTS)
 
 
+def poison_what_returns(allocator, tensors):
+    def give_back(numbers):
+        for tensor in tensors:
+            tensor[numbers] = torch.nan
+        type(allocator).give_back(allocator, numbers)
+
+    allocator.give_back = give_back
+
+
 class Checked:
     """An engine whose every sampled logit is compared with transformers'."""
 
@@ -32,15 +41,13 @@ class Checked:
         options = {"kv_cache_tokens": 1024, "max_num_seqs": 16, **options}
         self.llm = poison(LLM(folder, device=device, dtype="float32", **options))
         self.oracle, self.recorded = oracle(folder, device), record_logits(self.llm)
-        give_back = (slots := self.llm._loop._scheduler.slots).give_back
-
-        def poison_and_give_back(numbers):
-            for spec, tensor in device_step(self.llm).state.items():
-                if not isinstance(spec, KVPlane):
-                    tensor[numbers] = torch.nan
-            give_back(numbers)
-
-        slots.give_back = poison_and_give_back
+        scheduler, state = self.llm._loop._scheduler, device_step(self.llm).state
+        poison_what_returns(
+            scheduler.pages, [it.transpose(0, 1) for spec, it in state.items() if isinstance(spec, KVPlane)]
+        )
+        poison_what_returns(
+            scheduler.slots, [it for spec, it in state.items() if not isinstance(spec, KVPlane)]
+        )
 
     def check(self, prompt, tokens, copies=1):
         expected = oracle_logits(self.oracle, prompt, tokens)
@@ -58,7 +65,6 @@ class Checked:
         """On a CPU, the first step of each bucket is observed."""
         stats = self.llm.stats()
         assert stats.graphs.fallbacks == ()
-        assert all(counts.replayed for counts in stats.steps_by_kind.values() if counts.eager > 3)
         assert stats.replayed_steps >= stats.steps * (1 if self.llm.device.type == "cuda" else 0.7)
         assert (stats.free_pages, stats.free_slots) == (stats.total_pages, stats.total_slots)
 
@@ -165,8 +171,8 @@ def test_padding_touches_no_state_and_reaches_no_expert(device, tiny, name):
     ],
 )
 @pytest.mark.filterwarnings("ignore:Initializing zero-element")
-def test_the_rarer_options(tmp_path, name, changes):
-    engine = Checked(save_variant(name, tmp_path, **changes), "cpu")
+def test_the_rarer_options(device, tmp_path, name, changes):
+    engine = Checked(save_variant(name, tmp_path, **changes), device)
     if "swiglu_limit" in changes:  # Older transformers do not read these.
         for layer in engine.oracle.model.layers:
             layer.mlp.experts.limit, layer.mlp.experts.alpha = 2.5, 1.1

@@ -95,6 +95,18 @@ def config(**changes):
 
 
 SAME_MODEL = {
+    "options that change nothing": (
+        "llama",
+        config(
+            sliding_window=4096,
+            num_beams=1,
+            do_sample=False,
+            is_llama_config=True,
+            rope_interleaved=False,
+            layer_types=["full_attention"] * 2,
+        ),
+    ),
+    "falcon's layer types spelt out": ("falcon-h1", config(layer_types=["hybrid"] * 2)),
     "experts as in memory": ("qwen3-moe", as_in_memory),
     "granite's experts as in memory": ("granite-moe", as_in_memory),
     "unpacked, but said to be packed": ("gpt-oss-mxfp4", unpacked_but_said_to_be_packed),
@@ -219,6 +231,8 @@ BROKEN = {
     "GGUF.*use the original": only("model-Q4_K_M.gguf"),
     "LoRA.*merge": only("adapter_config.json"),
     "'awq'.*use the model's original": config(quantization_config={"quant_method": "awq"}),
+    "which no device holds": config(intermediate_size=2**62),
+    "unknown architecture 'Mamba1'": config(d_model=96, ssm_cfg={}),
     "has no config.json": only("notes.txt"),
     "cannot read.*config.json": lambda it: truncate(it / "config.json"),
     "hidden_size must be a positive integer": config(hidden_size="96"),
@@ -254,6 +268,15 @@ def test_a_wrong_path_gets_one_clear_line(tiny, path, message):
         ("llama", "attn_logit_softcapping", 50.0),
         ("llama", "sliding_window", 8),
         ("llama", "rms_norm_eps", -1.0),
+        ("llama", "is_causal", False),
+        ("llama", "rope_pct", 0.25),
+        ("llama", "layer_types", ["sliding_attention"] * 2),
+        ("llama", "num_hidden_layers", 10**9),
+        ("llama", "rope_parameters", {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 6]}),
+        ("qwen2", "attention_bias", False),
+        ("qwen3-moe", "layer_types", ["full_attention", "sliding_attention"]),
+        ("qwen3-moe", "swiglu_limit", 7.0),
+        ("granite-moe", "mamba_rms_norm", False),
         ("falcon-h1", "mamba_use_mlp", False),
         ("falcon-h1", "attn_layer_indices", [0]),
         ("falcon-h1", "ssm_multipliers", [1.0, 2.0]),
@@ -277,12 +300,12 @@ def test_a_wrong_path_gets_one_clear_line(tiny, path, message):
 )
 def test_an_option_that_is_not_implemented_is_refused_by_name(copy, name, option, value):
     config(**{option: value})(folder := copy(name))
-    with pytest.raises(CheckpointError, match=option):
+    with pytest.raises(CheckpointError, match="mrope_section" if option == "rope_parameters" else option):
         LLM(folder, device="cpu")
 
 
 def test_an_option_that_nobody_knows_is_named(copy, caplog):
-    config(wobble=3, unsloth_fixed=True)(folder := copy())
+    config(wobble=False, unsloth_fixed=True)(folder := copy())
     answer(folder)
     assert "mean nothing for llama: ['wobble']" in caplog.text
 

@@ -25,6 +25,7 @@ from graphsafe.errors import InputError
 from graphsafe.models.checkpoint import Checkpoint
 
 Run = TypeVar("Run")
+_COUNTED_TOKENS = 64
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class Result:
     graph_bytes: int
     floor: float | None = None
     transformers: float | None = None
-    experts_used: float | None = None  # Distinct ones in a layer, on average, over the runs of this workload.
+    experts_used: float | None = None  # Distinct ones in a layer, on average.
     experts: int | None = None
 
 
@@ -92,9 +93,10 @@ class Suite:
             workload = WORKLOADS[label]
             if (needed := workload.prompt_tokens + workload.new_tokens) > llm.max_model_len:
                 raise InputError(f"{label} needs a context of {needed}, and {name} has {llm.max_model_len}")
-            before, earlier_loads = llm.stats(), llm.expert_loads()
+            before = llm.stats()
             value = self._median(f"{name} {label}", partial(workload.measure, ours, prompts))
-            after, used = llm.stats(), _experts_used(earlier_loads, llm.expert_loads())
+            after = llm.stats()
+            used = _experts_used(llm, prompts(workload.requests, workload.prompt_tokens), workload.new_tokens)
             replayed = (after.replayed_steps - before.replayed_steps) / (after.steps - before.steps)
             checked = _generate(llm, prompts(workload.requests, workload.prompt_tokens), 4, logprobs=0)
             if not all(math.isfinite(result.outputs[0].cumulative_logprob) for result in checked):
@@ -144,11 +146,23 @@ class Suite:
         return runs[1:]
 
 
-def _experts_used(before: list[list[int]], after: list[list[int]]) -> tuple[float | None, int | None]:
-    """Random weights can send every token to the same few experts, which would flatter a batch."""
-    if not after:
+def _experts_used(llm: LLM, prompts: list[list[int]], new_tokens: int) -> tuple[float | None, int | None]:
+    """Random weights can send every token to the same few experts, which would flatter a batch.
+
+    Counts them for the last tokens that are decoded, or for the prompt if none is, by a run that stops short.
+    """
+
+    def loads_of(tokens: int) -> torch.Tensor:
+        before = torch.tensor(llm.expert_loads())
+        if tokens:
+            _generate(llm, prompts, tokens)
+        return torch.tensor(llm.expert_loads()) - before
+
+    if not llm.expert_loads():
         return None, None
-    return (torch.tensor(after) > torch.tensor(before)).sum().item() / len(after), len(after[0])
+    short = max(new_tokens - math.ceil(_COUNTED_TOKENS / len(prompts)), 1) if new_tokens > 1 else 0
+    used = loads_of(new_tokens) > loads_of(short)
+    return used.sum().item() / len(used), used.shape[1]
 
 
 def _generate(llm: LLM, prompts: list[list[int]], new_tokens: int, logprobs: int | None = None) -> Any:

@@ -65,6 +65,8 @@ def _refusal(sizes: tuple[int, int, int, int], pages: int, budget: int, device: 
     )
     if sizes[0] > available_bytes(device, None):
         advice = "use a smaller model or dtype, or a device with more free memory"
+    elif device.type == "cpu":
+        advice = "lower kv_cache_tokens"
     else:
         advice = "lower kv_cache_tokens or max_num_batched_tokens, or raise gpu_memory_utilization"
     return (

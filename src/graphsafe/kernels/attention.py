@@ -90,10 +90,15 @@ def _attend_row(queries: Tensor, seen: Tensor, window: int, sinks: Tensor | None
     order = torch.arange(length, device=queries.device)
     distance = order[-count:, None] - order
     visible = (distance >= 0) & (distance < (window or length))
-    if sinks is not None:  # One more key of zeros, whose score comes from the mask.
-        keys, values = (functional.pad(it, (0, 0, 0, 1)) for it in (keys, values))
-        mask = torch.where(visible, 0.0, -torch.inf).expand(len(sinks), -1, -1)
-        visible = torch.cat([mask, sinks[:, None, None].expand(-1, count, 1)], 2).to(queries.dtype)[None]
     by_head = queries.transpose(0, 1)[None]
-    attended = functional.scaled_dot_product_attention(by_head, keys, values, visible, enable_gqa=True)
-    return attended[0].transpose(0, 1).reshape(count, -1)
+    if sinks is not None:  # One more key, which alone has one more channel. So all heads still share a mask.
+        keys, values = (functional.pad(it, (0, 1, 0, 1)) for it in (keys, values))
+        keys[:, :, -1, -1] = width**0.5
+        by_head = torch.cat(
+            [by_head, sinks.to(by_head.dtype)[None, :, None, None].expand(1, -1, count, 1)], 3
+        )
+        visible = functional.pad(visible, (0, 1), value=True)
+    attended = functional.scaled_dot_product_attention(
+        by_head, keys, values, visible, scale=width**-0.5, enable_gqa=True
+    )
+    return attended[0, :, :, :width].transpose(0, 1).reshape(count, -1)

@@ -77,6 +77,8 @@ def unpack_mxfp4(packed: Tensor, scales: Tensor) -> Tensor:
     values = torch.tensor(
         [*_MAGNITUDES, *(-it for it in _MAGNITUDES)], dtype=torch.float32, device=packed.device
     )
-    by_byte = torch.cartesian_prod(values, values).flip(1)
-    blocks = functional.embedding(packed.int(), by_byte).view(*scales.shape, MXFP4_BLOCK)
+    by_byte = torch.cartesian_prod(values, values).flip(1).view(torch.int64).flatten()  # Two values an item.
+    blocks = (
+        by_byte.index_select(0, packed.flatten().int()).view(torch.float32).view(*scales.shape, MXFP4_BLOCK)
+    )
     return blocks.mul_(torch.exp2(scales.float() - 127)[..., None]).flatten(-2)

@@ -54,9 +54,8 @@ class Mamba(Branch):
         # In half precision, a slow head's small updates would be rounded away.
         self.recurrent = SlotState((settings.heads, settings.head_width, settings.state_size), torch.float32)
         self._gates_first = not (self.norm and settings.norm_before_gate)
-        self._inner_dtype = (
-            torch.float32 if self.norm else self.taps.dtype
-        )  # Unnormed, it can outgrow float16.
+        # What a norm will scale down can be too large for float16.
+        self._inner_dtype = torch.float32 if self.norm else self.taps.dtype
         if self.norm and self._gates_first and settings.groups == 1:  # The usual case costs no kernel.
             self.norm, self.out = None, Linear(self.out.weight, self.out.bias, self.norm)
 

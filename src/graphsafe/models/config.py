@@ -8,12 +8,13 @@ from typing import Any
 from transformers import AutoConfig
 
 from graphsafe.errors import CheckpointError, brief
-from graphsafe.models.foreign_options import check_foreign_options
+from graphsafe.models.foreign_options import without_foreign_options
 
 _SIZES = (
     "vocab_size", "hidden_size", "intermediate_size", "ffn_dim", "num_hidden_layers", "num_attention_heads",
     "num_key_value_heads", "head_dim", "max_position_embeddings", "word_embed_proj_dim",
 )  # fmt: skip
+_MAX_LAYERS = 1024
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -46,14 +47,15 @@ def parse_config(raw: dict[str, Any], families: Collection[str]) -> Any:
     for name in _SIZES:
         if (size := raw.get(name)) is not None and (type(size) is not int or size < 1):
             raise CheckpointError(f"config.json: {name} must be a positive integer, not {brief(size)}")
+    if (raw.get("num_hidden_layers") or 0) > _MAX_LAYERS:
+        raise CheckpointError(f"config.json: num_hidden_layers must be at most {_MAX_LAYERS}")
+    settings = without_foreign_options(family, settings)
     try:
-        config = AutoConfig.for_model(family, **settings)
+        return AutoConfig.for_model(family, **settings)
     except Exception as error:  # Its validators raise types of their own.
         raise CheckpointError(
             f"config.json is not a valid {family} config: {' '.join(str(error).split())}"
         ) from None
-    check_foreign_options(settings, config)
-    return config
 
 
 def _family(raw: dict[str, Any], families: Collection[str]) -> str:

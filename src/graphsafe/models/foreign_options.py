@@ -4,62 +4,96 @@ import logging
 import re
 from typing import Any
 
+from transformers import AutoConfig, GenerationConfig
+
 from graphsafe.errors import CheckpointError, brief
 
 # These change the arithmetic in other families, forks or remote code, unless they have a value listed here.
 _OFF = """alibi attention_bias attn_layer_idx attn_layer_indices attn_logit_softcapping clip_qkv
-d_intermediate final_logit_softcapping mlp_bias n_shared_experts num_shared_experts qk_layernorm
-rope_interleaved shared_expert_intermediate_size sliding_window use_alibi use_mrope use_qk_norm"""
-_ONE = """attention_multiplier embedding_multiplier logit_scale logits_scaling n_group residual_multiplier
-routed_scaling_factor topk_group"""
-_HARMLESS_VALUES: dict[str, tuple[object, ...]] = {
+compression_config d_intermediate final_logit_softcapping llama_4_scaling_beta mlp_bias mrope_section
+n_shared_experts norm_before_gate num_shared_experts qk_layernorm rope_interleaved rope_local_base_freq
+rope_traditional shared_expert_intermediate_size sliding_window swiglu_limit use_alibi use_mrope
+use_qk_norm"""
+_ONE = """attention_multiplier embedding_multiplier is_causal logit_scale logits_scaling mamba_rms_norm
+mamba_use_mlp n_group residual_multiplier rms_norm rope_pct routed_scaling_factor topk_group use_rope"""
+_HARMLESS: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(_OFF.split(), (False, [])),
     **dict.fromkeys(_ONE.split(), (1,)),
-    **dict.fromkeys(("mamba_use_mlp", "norm_topk_prob", "rms_norm"), (True,)),
     "normalization_function": ("rmsnorm",),
-    "position_embedding_type": ("rope",),
+    "position_embedding_type": ("rope", "rotary"),
     "scoring_func": ("softmax",),
 }
-# Read elsewhere, or of no consequence for inference. Published Mamba-2 configs set norm_before_gate, and the
-# models were trained without it.
-_ACCOUNTED_FOR = re.compile(
-    r"""^(_|is_|rope_|time_step_|swiglu_|unsloth) | token | dropout | version | _config$
-    | ^(torch_dtype | head_dim | layer_types | prefix | intermediate_size | max_position_embeddings
-    | initial_context_length | mlp_expansion_factor | norm_before_gate | fused_add_norm | init_method
-    | max_window_layers | pretraining_tp | gradient_checkpointing)$""",
-    re.VERBOSE,
-)
+_QWEN3 = {"use_qk_norm": (True,), "qk_layernorm": (True,)}
+_HARMLESS_BY_FAMILY: dict[str, dict[str, Any]] = {
+    "gpt_oss": {"norm_topk_prob": (True,)},
+    "granitemoehybrid": {"norm_topk_prob": (True,)},
+    "opt": {"attention_bias": (True,), "position_embedding_type": ("absolute",)},
+    "qwen2": {"attention_bias": (True,)},
+    "qwen3": _QWEN3,
+    "qwen3_moe": _QWEN3,
+}
+
+# These are read elsewhere, or are of no consequence for inference.
+_BOOKKEEPING = re.compile(r"^_|^unsloth|^is_\w+_config$|dropout|_token_id$|version$")
+_ACCOUNTED_FOR = """gradient_checkpointing head_dim max_position_embeddings max_sequence_length
+max_window_layers original_max_position_embeddings partial_rotary_factor pretraining_tp quantization_config
+rope_parameters rope_scaling rope_theta tokenizer_class torch_dtype transformers.js_config"""
+_ACCOUNTED_FOR_BY_FAMILY = {
+    "falcon_h1": "mlp_expansion_factor",
+    "gpt_oss": "experts_per_token initial_context_length swiglu_alpha swiglu_limit",
+    "granitemoehybrid": "init_method",
+    # Published configs set norm_before_gate, and their models were trained without it.
+    "mamba2": "attn_cfg fused_add_norm intermediate_size norm_before_gate "
+    "time_step_init_scheme time_step_scale",
+    "mistral": "layer_types",
+    "opt": "output_projection prefix",
+}
+_ROPE_OPTIONS = """attention_factor beta_fast beta_slow factor finetuned high_freq_factor long_factor
+low_freq_factor mscale mscale_all_dim rope_type short_factor truncate type"""
+_LAYER_KINDS = {"falcon_h1": ("hybrid",), "mamba2": ("linear_attention", "mamba")}
 _log = logging.getLogger("graphsafe")
 
 
-def check_foreign_options(settings: dict[str, Any], config: Any) -> None:
-    """Refuse those that are known to matter, and name the rest."""
-    known = {*vars(type(config)()), *config.attribute_map}
-    unknown = []
-    for name in sorted(settings.keys() - known):
-        value = settings[name]
-        if value is None or value in _HARMLESS_VALUES.get(name, ()) or _implies(config, name, value):
+def without_foreign_options(family: str, settings: dict[str, Any]) -> dict[str, Any]:
+    """Refuses those that are known to matter, and warns of those that nobody is known to read."""
+    default = AutoConfig.for_model(family)
+    for alias, name in default.attribute_map.items():
+        if alias in settings and name in settings and settings[alias] != settings[name]:
+            raise CheckpointError(f"config.json: {alias} and {name} are one setting, and they differ")
+    known = {*vars(default), *vars(GenerationConfig()), *_ACCOUNTED_FOR.split()}
+    known |= {
+        *_ACCOUNTED_FOR_BY_FAMILY.get(family, "").split(),
+        *(default.attribute_map.keys() - {"layer_types"}),
+    }
+    foreign = {
+        name: value for name, value in settings.items() if name not in known and not _BOOKKEEPING.search(name)
+    }
+    kept = {name: value for name, value in settings.items() if name not in foreign}
+    for rope in (settings.get("rope_parameters"), settings.get("rope_scaling")):
+        if isinstance(rope, dict):
+            foreign |= {name: rope[name] for name in rope.keys() - known - set(_ROPE_OPTIONS.split())}
+
+    harmless, unknown = _HARMLESS | _HARMLESS_BY_FAMILY.get(family, {}), []
+    for name, value in sorted(foreign.items()):
+        if value is None or value in harmless.get(name, ()) or _changes_nothing(family, name, settings):
             continue
-        if name in _HARMLESS_VALUES:
+        if name in harmless or name == "layer_types":
             raise CheckpointError(
-                f"config.json: {name}={brief(value)} is not implemented for {config.model_type}; "
+                f"config.json: {name}={brief(value)} is not implemented for {family}; "
                 "remove it only if the model was trained without it"
             )
-        if value and not _ACCOUNTED_FOR.search(name):
-            unknown.append(name)
+        unknown.append(name)
     if unknown:
-        _log.warning(
-            "config.json has options that mean nothing for %s: %s", config.model_type, brief(unknown)
-        )
+        _log.warning("config.json has options that mean nothing for %s: %s", family, brief(unknown))
+    return kept
 
 
-def _implies(config: Any, name: str, value: object) -> bool:
-    """Whether the option only spells out what the family always does."""
+def _changes_nothing(family: str, name: str, settings: dict[str, Any]) -> bool:
+    value, windowed = settings.get(name), settings.get("use_sliding_window")
     if name == "sliding_window":
-        return getattr(config, "use_sliding_window", True) is False
-    always = {
-        "attention_bias": ("qwen2", "opt"),
-        "use_qk_norm": ("qwen3", "qwen3_moe"),
-        "qk_layernorm": ("qwen3", "qwen3_moe"),
-    }
-    return value is True and config.model_type in always.get(name, ())
+        context = settings.get("max_position_embeddings")
+        return windowed is False or (isinstance(value, int) and isinstance(context, int) and value >= context)
+    if name == "layer_types" and isinstance(value, list):
+        kinds = _LAYER_KINDS.get(family, ("sliding_attention" if windowed else "full_attention",))
+        return all(kind in kinds for kind in value)
+    return False

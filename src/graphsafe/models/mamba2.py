@@ -21,6 +21,7 @@ _MIXER_SETTINGS = (
     ("dt_limit", "time_step_limit", [0.0, float("inf")]),
     ("chunk_size", "chunk_size", 256),
 )
+_MIXER_DEFAULTS = (("rmsnorm", True), ("norm_before_gate", False), ("D_has_hdim", False), ("d_ssm", None))
 
 
 def mamba2(config: Any, weights: Weights) -> Decoder:
@@ -40,21 +41,27 @@ def from_mamba_ssm(raw: dict[str, Any]) -> dict[str, Any]:
     """The config of the authors' own checkpoints, in transformers' spelling. Any other stays as it is."""
     rest = dict(raw)
     mixer = rest.pop("ssm_cfg", None)
-    if "model_type" in raw or not isinstance(mixer, dict) or mixer.get("layer") != "Mamba2":
+    if "d_model" not in raw or not isinstance(mixer, dict):
         return raw
-    if unknown := mixer.keys() - {"layer", *(theirs for theirs, _, _ in _MIXER_SETTINGS)}:
-        raise CheckpointError(f"config.json: the ssm_cfg option {brief(min(unknown))} is not implemented")
+    if (layer := mixer.get("layer", "Mamba1")) != "Mamba2":
+        raise CheckpointError(
+            f"unknown architecture {brief(layer)}: of mamba_ssm's layers, only Mamba2 can be run"
+        )
+    for name in sorted(mixer.keys() - {"layer", *(theirs for theirs, _, _ in _MIXER_SETTINGS)}):
+        if (name, mixer[name]) not in _MIXER_DEFAULTS:
+            raise CheckpointError(f"config.json: {name}={brief(mixer[name])} in ssm_cfg is not implemented")
     config = {ours: mixer.get(theirs, default) for theirs, ours, default in _MIXER_SETTINGS}
     try:
+        config["time_step_limit"] = [float(limit) for limit in config["time_step_limit"]]
         hidden, multiple = rest.pop("d_model"), rest.pop("pad_vocab_size_multiple", 8)
         config |= {"hidden_size": hidden, "num_heads": hidden * config["expand"] // config["head_dim"]}
         config |= {
             "num_hidden_layers": rest.pop("n_layer"),
             "vocab_size": -(-rest["vocab_size"] // multiple) * multiple,
         }
-    except (KeyError, TypeError, ZeroDivisionError):
+    except (KeyError, TypeError, ValueError, ZeroDivisionError):
         raise CheckpointError(
-            "config.json: d_model, n_layer, vocab_size and the sizes in ssm_cfg must be positive integers"
+            "config.json: d_model, n_layer, vocab_size and the values in ssm_cfg must be positive numbers"
         ) from None
     tied = rest.pop("tie_embeddings", True)
     return {"eos_token_id": 0, **rest, **config, "model_type": "mamba2", "tie_word_embeddings": tied}

@@ -1,6 +1,7 @@
 """A model asks for its tensors by name. All are checked first, and only then filled."""
 
 import logging
+import math
 from collections.abc import Iterator, Mapping
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from graphsafe.errors import CheckpointError, brief
 
 _HEAD = "lm_head.weight"
+_MAX_ELEMENTS = 1 << 48
 _DUMMY_DEVIATION = 0.02
 _DUMMY_EXPONENTS = 119, 121  # With random codes, these scales give MXFP4 weights about that deviation.
 _QUANTIZED_SUFFIXES = ("qweight", ".scales", "_scale", "_scale_inv", "weight_packed", "absmax", "SCB")
@@ -35,6 +37,10 @@ class Weights:
         return _bare(name) in (self._stored or ())
 
     def empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        if math.prod(shape) > _MAX_ELEMENTS:
+            raise CheckpointError(
+                f"config.json implies a tensor of shape {brief(list(shape))}, which no device holds"
+            )
         tensor = torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
         self.nbytes += tensor.nbytes
         return tensor

@@ -1,7 +1,5 @@
 """`route` and `mix_experts`: choose the kernels and their settings from the shapes."""
 
-from typing import Any
-
 import torch
 import triton
 from torch import Tensor
@@ -17,9 +15,8 @@ _Matrix = tuple[Tensor, Tensor | None, Tensor | None]  # Weight, scales and bias
 # reach the matrix units slowly, so they wait longer.
 _SPARSE, _PACKED_SPARSE = 8, 1
 # The weights that a matrix-vector program holds in registers, and how many columns make a tile.
-_UP_BYTES, _DOWN_BYTES, _TILE_COLUMNS, _VECTOR_WARPS = 32 << 10, 64 << 10, 1024, 4
-_MOST_ROWS = 32
-_MOST_PAIRS, _GROUP_OUTPUTS, _GROUP_INPUT_BYTES, _GROUP_WARPS, _GROUP_STAGES = 128, 64, 128, 4, 3
+_UP_BYTES, _DOWN_BYTES, _TILE_COLUMNS, _MOST_ROWS = 32 << 10, 64 << 10, 1024, 32
+_MOST_PAIRS, _GROUP_OUTPUTS, _GROUP_INPUT_BYTES, _GROUP_STAGES = 128, 64, 128, 3
 _BLOCK = 1024
 
 
@@ -70,7 +67,7 @@ def _by_pair(
     gating: tuple[str, float, float],
 ) -> None:
     (tokens, top_k), hidden, width = experts.shape, stream.shape[1], inner.shape[1]
-    launch: dict[str, Any] = {**dependent(stream.device), "num_warps": _VECTOR_WARPS}
+    launch = dependent(stream.device)
     block_outputs, block_inputs = _tile(_UP_BYTES // 2, up[0], hidden)
     experts_up[triton.cdiv(width, block_outputs), len(inner)](
         inner, stream, gain, experts, *up, eps, *gating,
@@ -111,7 +108,7 @@ def _by_expert(
         multiply_groups[(tiles * triton.cdiv(out.shape[1], _GROUP_OUTPUTS),)](
             out, x, order, counts, *matrix, *activation, pairs // len(x), count, out.shape[1], x.shape[1],
             triton.next_power_of_2(count), block_pairs, _GROUP_OUTPUTS, _GROUP_INPUT_BYTES // x.itemsize,
-            **launch, num_warps=_GROUP_WARPS, num_stages=_GROUP_STAGES,
+            **launch, num_stages=_GROUP_STAGES,
         )  # fmt: skip
 
     made = stream.new_empty(pairs, hidden)
