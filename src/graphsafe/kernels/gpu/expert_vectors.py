@@ -51,18 +51,15 @@ def experts_up(
     expert = tl.load(experts + pair)
     outputs = tl.program_id(0) * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)
     rows, live = expert * 2 * OUTPUTS + outputs, (outputs < OUTPUTS) & (expert != NO_EXPERT)
-    gates, values = (
-        _fetch_rows(weight, scales, rows, live, INPUTS, BLOCK_INPUTS),
-        _fetch_rows(weight, scales, rows + OUTPUTS, live, INPUTS, BLOCK_INPUTS),
-    )
+    gates = _fetch_rows(weight, scales, rows, live, INPUTS, BLOCK_INPUTS)
+    values = _fetch_rows(weight, scales, rows + OUTPUTS, live, INPUTS, BLOCK_INPUTS)
     gate, value, squares = 0.0, 0.0, 0.0
     for part in tl.static_range(len(gates)):
         columns = part * BLOCK_INPUTS + tl.arange(0, BLOCK_INPUTS)
-        x = tl.load(stream + pair // TOP_K * INPUTS + columns, mask=columns < INPUTS, other=0.0).to(
-            tl.float32
-        )
+        inside = columns < INPUTS
+        x = tl.load(stream + pair // TOP_K * INPUTS + columns, mask=inside, other=0.0).to(tl.float32)
         squares += x * x
-        x *= tl.load(gain + columns, mask=columns < INPUTS, other=0.0).to(tl.float32)
+        x *= tl.load(gain + columns, mask=inside, other=0.0).to(tl.float32)
         gate += partial_sums(gates[part], x)
         value += partial_sums(values[part], x)
     scale = tl.rsqrt(tl.sum(squares) / INPUTS + EPS)

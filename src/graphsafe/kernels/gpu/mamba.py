@@ -10,7 +10,8 @@ from graphsafe.kernels.gpu.mamba_update import update_one_token
 from graphsafe.kernels.gpu.tiles import most_tiles
 
 _UPDATE_VALUES, _SCAN_VALUES = 2048, 4096  # Of the state, for one program.
-_MAX_CHUNK, _CHUNK_VALUES, _SCAN_STAGES = 64, 8192, 2
+_MAX_CHUNK, _CHUNK_VALUES = 64, 8192
+_SCAN_STAGES = 2  # Never 1: ptxas 12.8 then computes a wrong shared-memory address for the transposed B.
 _CONV_TOKENS, _CONV_CHANNELS = 16, 128  # A row's first tile must hold every token that reads the ring.
 
 
