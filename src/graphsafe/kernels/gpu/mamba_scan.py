@@ -105,6 +105,7 @@ def scan_rows(
     wait_for_previous(DEPENDENT)
     INNER: tl.constexpr = HEADS * WIDTH
     CHANNELS: tl.constexpr = INNER + 2 * GROUPS * SIZE
+    STRIDE: tl.constexpr = INNER + CHANNELS + HEADS
     PARTS: tl.constexpr = (WIDTH + BLOCK_WIDTH - 1) // BLOCK_WIDTH
     DTYPE: tl.constexpr = mixed.dtype.element_ty
     head, row = tl.program_id(0) // PARTS, tl.program_id(1)
@@ -119,15 +120,21 @@ def scan_rows(
     tile_live = (lanes < WIDTH) & (cells[:, None] < SIZE)
     carried = tl.load(tile, mask=tile_live & (tl.load(positions + row_start) > 0), other=0.0)
     bias, rate, skipped = tl.load(step_bias + head), -tl.exp(tl.load(log_rate + head)), tl.load(skip + head)
+    first_steps = projected + (row_start + order).to(tl.int64) * STRIDE + INNER + CHANNELS + head
+    raw_steps = tl.load(first_steps, mask=row_start + order < row_end, other=0.0)
     for start in range(row_start, row_end, CHUNK):
         tokens, real = (start + order).to(tl.int64), start + order < row_end
-        own, convolved = projected + tokens * (INNER + CHANNELS + HEADS), mixed + tokens[:, None] * CHANNELS
+        own, convolved = projected + tokens * STRIDE, mixed + tokens[:, None] * CHANNELS
         x_live, live = real[:, None] & (lanes < WIDTH), real[:, None] & (cells[None, :] < SIZE)
         x = tl.load(convolved + x_at, mask=x_live, other=0.0)
         b = tl.load(convolved + b_at, mask=live, other=0.0)
         c = tl.load(convolved + b_at + GROUPS * SIZE, mask=live, other=0.0)
-        raw_steps = tl.load(own + INNER + CHANNELS + head, mask=real, other=0.0).to(tl.float32)
-        steps = tl.where(real, step_size(raw_steps + bias, LEAST_STEP, MOST_STEP), 0.0)
+        steps = tl.where(real, step_size(raw_steps.to(tl.float32) + bias, LEAST_STEP, MOST_STEP), 0.0)
+        # The compiler prefetches only what feeds a product, so the next chunk's steps are fetched here.
+        later = own + CHUNK * STRIDE + INNER + CHANNELS + head
+        raw_steps = tl.load(later, mask=start + CHUNK + order < row_end, other=0.0)
+        if GATED:
+            gate = tl.load(own[:, None] + x_at, mask=x_live, other=0.0)
         faded = tl.cumsum(steps, 0) * rate  # The log of what is left of the state that the chunk began with.
         whole = tl.min(faded)
 
@@ -136,7 +143,7 @@ def scan_rows(
         y = _dot(c, carried, None, DTYPE) * tl.exp(faded)[:, None] + skipped * x.to(tl.float32)
         y = _dot(weights, x, y, DTYPE)
         if GATED:
-            y *= activate(tl.load(own[:, None] + x_at, mask=x_live, other=0.0).to(tl.float32), "silu")
+            y *= activate(gate.to(tl.float32), "silu")
         tl.store(out + tokens[:, None] * INNER + x_at, y, mask=x_live)
         lasting = x.to(tl.float32) * (steps * tl.exp(whole - faded))[:, None]
         carried = _dot(tl.trans(b), lasting, carried * tl.exp(whole), DTYPE)
