@@ -191,9 +191,14 @@ def test_a_staging_buffer_may_be_rewritten_as_soon_as_the_call_returns(device):
         return host.to(device, non_blocking=True) + slow
 
     def results(run):
+        if on_gpu:
+            torch.cuda._sleep(10**9)  # So that even the first upload is still pending when its call ends.
         found = [run(staging.fill_(value)).clone() for value in range(6)]
         return [it[0].item() for it in found]
 
+    if on_gpu:
+        results(function)  # Loading a kernel waits for the device.
+        assert results(function)[0] != 0
     step = graphed(function, strict=True)
     assert (results(step), replays(step)) == (list(range(6)), 5)
     if on_gpu:

@@ -63,7 +63,11 @@ class FirstRun(Observer):
         if self.inner_key and not keyed:
             reason = "this graphed function has a key=, which a replay of its caller would not ask"
             self.hazard(Fallback("H10", reason, *self.inner_key, "give the caller a key= that covers it"))
-        return result, self._trace(result)
+        trace, tensors = self._trace(result), filter(private.is_plain, self._call.tensors)
+        if trace.device.type == "cuda" and any(it.is_cpu and it.is_pinned() for it in tensors):
+            # Later calls copy a host argument before they return. This one may still be uploading it.
+            torch.cuda.current_stream(trace.device).synchronize()
+        return result, trace
 
     def entered(self, code: CodeType, namespace: dict[str, Any]) -> None:
         (self._section_codes if self.in_section else self._codes).append(code)
