@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from graphsafe.engine.llm import LLM
     from graphsafe.engine.params import SamplingParams
     from graphsafe.hf import accelerate
-    from graphsafe.runtime import Bucket, eager, graphed
+    from graphsafe.runtime import Bucket, declare_operator, eager, graphed
 
 __all__ = [
     "LLM",
@@ -19,6 +19,7 @@ __all__ = [
     "InputError",
     "SamplingParams",
     "accelerate",
+    "declare_operator",
     "eager",
     "graphed",
 ]
@@ -27,6 +28,7 @@ __all__ = [
 _HOMES = {
     "graphed": "graphsafe.runtime",
     "eager": "graphsafe.runtime",
+    "declare_operator": "graphsafe.runtime",
     "Bucket": "graphsafe.runtime",
     "accelerate": "graphsafe.hf",
     "LLM": "graphsafe.engine.llm",

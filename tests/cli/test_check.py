@@ -91,3 +91,31 @@ def test_what_is_no_script_is_refused(tmp_path, capsys, content):
         (tmp_path / "x.py").write_bytes(content)
     assert run(["check", str(tmp_path / "x.py")]) == 2
     assert capsys.readouterr().err.count("\n") == 1
+
+
+@pytest.mark.parametrize("option_first", [True, False])
+def test_html_draws_every_function_with_the_plan_that_was_verified(
+    tmp_path, monkeypatch, device, option_first
+):
+    monkeypatch.chdir(tmp_path)
+    body = """
+    branches, reads = graphed(lambda x: x.sin() + x.cos()), graphed(lambda x: x.sum().item())
+    for _ in range(3):
+        branches(x), reads(x)
+    assert branches.stats().streams == 2
+    os.chdir(os.sep)
+    """
+    (tmp_path / "script.py").write_text(textwrap.dedent(HEAD + body))
+    words = ["--html", "page.html", "script.py"] if option_first else ["script.py", "--html", "page.html"]
+    assert run(["check", *words, device]) == 1
+    page = (tmp_path / "page.html").read_text(encoding="utf-8")
+    assert (page.count("<h1>"), "3 operations on 2 streams" in page, "[H1]" in page) == (3, True, True)
+
+
+@pytest.mark.parametrize("page", ["missing/page.html", ".", "script.py", "script.py/page.html"])
+def test_a_page_that_cannot_be_written_is_refused_before_the_script_runs(tmp_path, monkeypatch, capsys, page):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "script.py").write_text("print('ran')")
+    assert run(["check", "--html", page, "script.py"]) == 2
+    out, error = capsys.readouterr()
+    assert (out, page in error, (tmp_path / "script.py").read_text()) == ("", True, "print('ran')")

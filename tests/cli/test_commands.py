@@ -171,11 +171,13 @@ def test_bench_reports_each_workload_beside_the_floor_and_transformers(command, 
     assert "latency, ms/token" in command("bench", "-w", "latency", "--repeats", 1)[1]
 
 
-def test_bench_reports_the_experts_used(tiny, capsys, monkeypatch):
+def test_bench_reports_the_experts_used_and_the_time_on_one_stream(tiny, capsys, monkeypatch):
     monkeypatch.setitem(WORKLOADS, "latency", Workload("ms/token", 1, 20, 10))
-    assert run(["bench", str(tiny("granite-moe")), "-w", "latency", "--repeats", "1", "--json"]) == 0
+    options = ["-w", "latency", "--streams", "--repeats", "1", "--json"]
+    assert run(["bench", str(tiny("granite-moe")), *options]) == 0
     row = json.loads(capsys.readouterr().out)
     assert 3 < row["experts_used"] <= row["experts"] == 12
+    assert row["serial"] > 0
 
 
 @pytest.mark.parametrize(
@@ -205,3 +207,10 @@ def test_bench_times_graphed_beside_its_peers(device, capsys):
     row = json.loads(capsys.readouterr().out)
     assert set(row["values"]) == {"graphsafe", "eager", *(["bare graph"] if device == "cuda" else [])}
     assert min(row["values"].values()) > 0
+
+
+def test_bench_times_streams_beside_the_serial_graph(device, capsys):
+    arguments = ["bench", "--graphed", "--streams", "-w", "small", "--device", device, "--repeats", "1"]
+    assert (run([*arguments, "--json"]), run(arguments)) == (0, 0)
+    first, heading, line = capsys.readouterr().out.splitlines()
+    assert (json.loads(first)["streams"][::2], len(heading.split()), len(line.split())) == ([1, 3], 8, 9)

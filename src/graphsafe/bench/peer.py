@@ -13,12 +13,20 @@ def transformers_generate(
     checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device, *, dummy: bool
 ) -> Generate:
     if dummy:
-        with device:
-            model = AutoModelForCausalLM.from_config(checkpoint.config, dtype=dtype)
+        model = random_model(checkpoint.config, dtype, device)
     else:
-        model = AutoModelForCausalLM.from_pretrained(checkpoint.folder, dtype=dtype).to(device)
-    model.eval().generation_config = GenerationConfig(do_sample=False, pad_token_id=0)  # No end token.
+        model = _greedy(AutoModelForCausalLM.from_pretrained(checkpoint.folder, dtype=dtype).to(device))
     return torch.inference_mode()(generate_with(model))
+
+
+def random_model(config: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    with device:
+        return _greedy(AutoModelForCausalLM.from_config(config, dtype=dtype))
+
+
+def _greedy(model: Any) -> Any:
+    model.eval().generation_config = GenerationConfig(do_sample=False, pad_token_id=0)  # No end token.
+    return model
 
 
 def generate_with(model: Any, **options: Any) -> Generate:

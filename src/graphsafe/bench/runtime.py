@@ -6,19 +6,20 @@ import statistics
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 import transformers
 
-from graphsafe.bench.peer import generate_with
+from graphsafe.bench.peer import generate_with, random_model
 from graphsafe.bench.shapes import SHAPES
 from graphsafe.bench.workloads import WORKLOADS, random_prompts
 from graphsafe.hf import accelerate
 from graphsafe.runtime import GraphStats, graphed
 
 Function = Callable[[torch.Tensor], Any]
-_SECONDS_A_RUN = 0.2
+_SECONDS_A_RUN, _TRIAL_CALLS = 0.2, 10
 _FIRST_CALLS = 3  # torch.compile's third call is its first replay. Ours is the second.
 
 
@@ -66,36 +67,24 @@ class RuntimeSuite:
             run = make()
             for _ in range(_FIRST_CALLS):
                 found = _first_tensor(run(x))
-            self._wait()
+            wait_for(self._device)
             rows[2].values[contender] = time.perf_counter() - started
             if not (found.float() - expected).norm() <= 0.05 * expected.float().norm():
                 raise RuntimeError(f"{contender} gives a wrong result for {name}")
             for row, waits in zip(rows, (False, True), strict=False):
-                row.values[contender] = self._seconds_a_call(run, x, waits=waits) * 1e6
+                times = (
+                    seconds_a_call(partial(run, x), self._device, waits=waits) for _ in range(self._repeats)
+                )
+                row.values[contender] = statistics.median(times) * 1e6
         return rows
-
-    def _seconds_a_call(self, run: Function, x: torch.Tensor, *, waits: bool) -> float:
-        def timed(calls: int) -> float:
-            started = time.perf_counter()
-            for _ in range(calls):
-                run(x)
-                if waits:
-                    self._wait()
-            self._wait()
-            return (time.perf_counter() - started) / calls
-
-        calls = max(1, int(_SECONDS_A_RUN / timed(10)))
-        return statistics.median(timed(calls) for _ in range(self._repeats))
 
     def _generate(self) -> list[Row]:
         name, workload = (
             "llama-3.2-1b" if self._device.type == "cuda" else "smollm2-135m",
             WORKLOADS["latency"],
         )
-        with self._device:
-            config = transformers.AutoConfig.for_model(**SHAPES[name])
-            model = transformers.AutoModelForCausalLM.from_config(config, dtype=self._dtype).eval()
-        model.generation_config = transformers.GenerationConfig(do_sample=False, pad_token_id=0)
+        config = transformers.AutoConfig.for_model(**SHAPES[name])
+        model = random_model(config, self._dtype, self._device)
         rows, prompts = (
             [Row(f"{name} generate", "ms/token"), Row(f"{name} first generate", "s")],
             random_prompts(config.vocab_size),
@@ -137,17 +126,34 @@ class RuntimeSuite:
         replay, times = _bare_graph(lambda token: model(token, past_key_values=cache).logits, token), []
         for _ in range(self._repeats):
             cache.reset()
-            self._wait()
+            wait_for(self._device)
             started = time.perf_counter()
             for _ in range(length // 2):
                 replay(token)
-            self._wait()
+            wait_for(self._device)
             times.append((time.perf_counter() - started) / (length // 2))
         return statistics.median(times)
 
-    def _wait(self) -> None:
-        if self._device.type == "cuda":
-            torch.cuda.synchronize(self._device)
+
+def wait_for(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def seconds_a_call(
+    run: Callable[[], object], device: torch.device, *, waits: bool = False, most_calls: int = 1 << 30
+) -> float:
+    def timed(calls: int) -> float:
+        wait_for(device)
+        started = time.perf_counter()
+        for _ in range(calls):
+            run()
+            if waits:
+                wait_for(device)
+        wait_for(device)
+        return (time.perf_counter() - started) / calls
+
+    return timed(max(1, min(int(_SECONDS_A_RUN / timed(_TRIAL_CALLS)), most_calls - _TRIAL_CALLS)))
 
 
 def _bare_graph(function: Function, x: torch.Tensor) -> Function:

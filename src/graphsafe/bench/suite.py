@@ -7,7 +7,7 @@ import math
 import statistics
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -41,11 +41,21 @@ class Result:
     transformers: float | None = None
     experts_used: float | None = None  # Distinct ones in a layer, on average.
     experts: int | None = None
+    streams: int = 1
+    serial: float | None = None  # The value with streams=1.
+    serial_graph_bytes: int | None = None
 
 
 class Suite:
     def __init__(
-        self, device: str, dtype: str, graphs: str, repeats: int, *, with_transformers: bool
+        self,
+        device: str,
+        dtype: str,
+        graphs: str,
+        repeats: int,
+        *,
+        with_transformers: bool,
+        with_serial: bool,
     ) -> None:
         self.device = placement.choose_device(device)
         self.dtype = placement.named_dtype(dtype) or (
@@ -53,6 +63,7 @@ class Suite:
         )
         self._dtype_name = str(self.dtype).removeprefix("torch.")
         self._graphs, self._repeats, self._with_transformers = graphs, repeats, with_transformers
+        self._with_serial = with_serial
 
     @cached_property
     def _bandwidth(self) -> float:
@@ -76,16 +87,26 @@ class Suite:
                 Path(scratch, "config.json").write_text(json.dumps(SHAPES[name]))
                 options |= {"model": scratch, "load_format": "dummy"}
             if labels := [label for label in workloads if label in WORKLOADS]:
+                serial = self._serial(name, options, labels) if self._with_serial else {}
                 with LLM(**options) as llm:
-                    yield from self._generation(name, llm, options["model"], labels)
+                    for result in self._generation(name, llm, options["model"], labels):
+                        yield replace(result, **serial.get(result.workload, {}))
             if "startup" in workloads:
                 yield from self._startup(name, options)
 
-    def _generation(self, name: str, llm: LLM, folder: str, labels: list[str]) -> Iterator[Result]:
+    def _serial(self, name: str, options: dict[str, Any], labels: list[str]) -> dict[str, dict[str, Any]]:
+        """Before the other engine is loaded, since a large model fits only once."""
+        with LLM(**options, streams=1) as llm:
+            results = [*self._generation(name, llm, options["model"], labels, with_peer=False)]
+        return {it.workload: {"serial": it.value, "serial_graph_bytes": it.graph_bytes} for it in results}
+
+    def _generation(
+        self, name: str, llm: LLM, folder: str, labels: list[str], *, with_peer: bool = True
+    ) -> Iterator[Result]:
         checkpoint = Checkpoint(folder)
         prompts, ours = random_prompts(checkpoint.config.vocab_size), partial(_generate, llm)
         theirs = None
-        if self._with_transformers:
+        if with_peer and self._with_transformers:
             from graphsafe.bench.peer import transformers_generate  # Its imports take seconds.
 
             theirs = transformers_generate(checkpoint, self.dtype, self.device, dummy=name in SHAPES)
@@ -117,6 +138,7 @@ class Suite:
                 least,
                 peer,
                 *used,
+                after.graphs.streams,
             )
 
     def _startup(self, name: str, options: dict[str, Any]) -> Iterator[Result]:

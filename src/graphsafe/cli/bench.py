@@ -14,9 +14,21 @@ from graphsafe.errors import InputError, require_choice, require_integer
 
 _WORKLOADS = ("latency", "throughput", "prefill", "long", "startup")
 _CASES = ("call", "bert", "generate")
+_STREAM_CASES = (
+    "inception",
+    "qwen3-0.6b",
+    "llama-3.2-1b",
+    "whisper",
+    "bert",
+    "resnet",
+    "small",
+    "deep",
+    "planning",
+)
+_STREAM_COLUMNS = "{:<34} {:>10} {:>10} {:>6} {:>8} {:>10} {:>6} {:>8}\n"
 _CONTENDERS = ("graphsafe", "eager", "bare graph", "torch.compile")
 _GRAPHED_COLUMNS = "{:<34} {:>10} {:>10} {:>11} {:>14}\n"
-_COLUMNS = "{:<18} {:<21} {:>9} {:>6} {:>12} {:>8} {:>9} {:>12}\n"
+_COLUMNS = "{:<18} {:<21} {:>9} {:>6} {:>10} {:>12} {:>8} {:>9} {:>12}\n"
 
 
 def bench(
@@ -36,6 +48,10 @@ def bench(
     compiled: Annotated[
         bool, Option("--compile/--no-compile", help="With --graphed: time torch.compile.")
     ] = True,
+    streams: Annotated[
+        bool,
+        Option("--streams", help=f"Compare with one stream. With --graphed: {', '.join(_STREAM_CASES)}."),
+    ] = False,
     repeats: Annotated[int, Option(help="Timed runs after the warm-up; the median is reported.")] = 3,
     device: Device = "auto",
     dtype: Dtype = "auto",
@@ -43,22 +59,32 @@ def bench(
     as_json: Annotated[bool, Option("--json", help="Print JSON Lines instead of a table.")] = False,
 ) -> None:
     """Measure speed through LLM.generate. By default a GPU runs every shape, and a CPU the smallest."""
-    workloads = [
-        require_choice("--workload", name, _CASES if graphed else _WORKLOADS) for name in workload or ()
-    ]
+    choices = (_STREAM_CASES if streams else _CASES) if graphed else _WORKLOADS
+    workloads = [require_choice("--workload", name, choices) for name in workload or ()]
     require_integer("--repeats", repeats, 1)
     from graphsafe.bench.suite import Suite
 
-    suite = Suite(device, dtype, graphs, repeats, with_transformers=transformers)
+    suite = Suite(device, dtype, graphs, repeats, with_transformers=transformers, with_serial=streams)
     if graphed:
         if models or model:
             raise InputError("--graphed brings its own models")
-        _bench_graphed(suite, workloads or _CASES, repeats, with_compile=compiled, as_json=as_json)
+        if streams:
+            _bench_streams(suite, workloads or choices, repeats, as_json=as_json)
+        else:
+            _bench_graphed(suite, workloads or choices, repeats, with_compile=compiled, as_json=as_json)
         return
     on_gpu = suite.device.type == "cuda"
     names = [*(models or ()), *(model or ())] or list(SHAPES)[: None if on_gpu else 1]
     heading = _COLUMNS.format(
-        "model", "workload", "graphsafe", "floor", "transformers", "replayed", "graph MiB", "experts used"
+        "model",
+        "workload",
+        "graphsafe",
+        "floor",
+        "one stream",
+        "transformers",
+        "replayed",
+        "graph MiB",
+        "experts used",
     )
     for name in names:
         for result in suite.run(name, workloads or _WORKLOADS[: 3 if on_gpu else 1]):
@@ -66,7 +92,9 @@ def bench(
                 note(suite.describe())
                 show("" if as_json else heading)
                 heading = ""
-            cells = (_figure(value) for value in (result.value, result.floor, result.transformers))
+            cells = (
+                _figure(value) for value in (result.value, result.floor, result.serial, result.transformers)
+            )
             share, mebibytes = f"{result.replayed_share:.0%}", f"{result.graph_bytes / 2**20:.0f}"
             used = f"{result.experts_used:.0f} of {result.experts}" if result.experts else "-"
             row = _COLUMNS.format(name, f"{result.workload}, {result.unit}", *cells, share, mebibytes, used)
@@ -85,6 +113,24 @@ def _bench_graphed(
         for row in runtime.run(case):
             cells = (_figure(row.values.get(contender)) for contender in _CONTENDERS)
             line = _GRAPHED_COLUMNS.format(f"{row.workload}, {row.unit}", *cells)
+            show(json.dumps(asdict(row)) + "\n" if as_json else line)
+
+
+def _bench_streams(suite: Any, cases: Sequence[str], repeats: int, *, as_json: bool) -> None:
+    from graphsafe.bench import streams
+
+    note(suite.describe(floors=False))
+    heading = "workload", "streams=1", '"auto"', "gain", "streams", "streams=4", "gain", "memory"
+    show("" if as_json else _STREAM_COLUMNS.format(*heading))
+    for case in cases:
+        if reason := streams.unavailable(case):
+            note(f"graphsafe: {reason}")
+            continue
+        for row in streams.compare(case, suite.device, suite.dtype, repeats):
+            serial, auto, four = row.values
+            cells = _figure(serial), _figure(auto), f"{serial / auto:.2f}", row.streams[1], _figure(four)
+            ratios = f"{serial / four:.2f}", f"{max(row.graph_bytes) / row.graph_bytes[0]:.2f}"
+            line = _STREAM_COLUMNS.format(f"{row.workload}, {row.unit}", *cells, *ratios)
             show(json.dumps(asdict(row)) + "\n" if as_json else line)
 
 

@@ -1,5 +1,6 @@
 """`graphsafe check`: run a script with every replay verified, and report on each graphed function."""
 
+import os
 import runpy
 import sys
 import threading
@@ -7,7 +8,7 @@ import traceback
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Context
+from typer import Argument, Context, Option
 
 from graphsafe.cli.terminal import note, show
 from graphsafe.errors import InputError, first_line
@@ -17,15 +18,21 @@ _FOUND_SOMETHING = 1
 
 
 def check(
-    context: Context, script: Annotated[Path, Argument(help="A Python file. What follows goes to it.")]
+    context: Context,
+    script: Annotated[Path, Argument(help="A Python file. What follows goes to it.")],
+    html: Annotated[Path | None, Option(help="Also draw the graphs and fallbacks in this file.")] = None,
 ) -> int:
     """Run a script, comparing each replay with an eager run. Exits with 1 on a hazard or an error."""
     _require_python(script)
-    from graphsafe.runtime import checking
+    arguments = context.args
+    if html is None and len(arguments) > 1 and arguments[0] == "--html":
+        html, arguments = Path(arguments[1]), arguments[2:]
+    html = html and _require_writable(html, script)
+    from graphsafe.runtime import checking, draw
 
     with checking() as functions:
         earlier = threading.enumerate()
-        finished = _run(script.absolute(), context.args)
+        finished = _run(script.absolute(), arguments)
         while threads := [it for it in threading.enumerate() if _would_delay_exit(it) and it not in earlier]:
             threads[0].join()
     called = [function for function in functions if function.stats().calls]
@@ -42,6 +49,8 @@ def check(
     show(f"\n{', '.join(counts)}{f'; {unverified} not verified' if unverified else ''}\n")
     if not (verified or hazards):
         note("graphsafe: nothing was verified; a function replays from its second call with the same shapes")
+    if html:
+        draw(called, html)
     return _FOUND_SOMETHING if hazards or not finished else 0
 
 
@@ -58,6 +67,15 @@ def _require_python(script: Path) -> None:
         raise InputError(f"cannot read {script}: {error.strerror}") from None
     except (SyntaxError, ValueError) as error:
         raise InputError(f"{script} is not a Python script: {first_line(error)}") from None
+
+
+def _require_writable(page: Path, script: Path) -> Path:
+    """Before the script runs, and as an absolute path, since the script may change the directory."""
+    if page.suffix == ".py" or (os.path.exists(page) and page.samefile(script)):
+        raise InputError(f"--html takes the page to write, and {page} is a script")
+    if os.path.isdir(page) or not os.access(page if os.path.exists(page) else f"{page.parent}/.", os.W_OK):
+        raise InputError(f"cannot write {page}: it must be a file in a folder that exists and can be written")
+    return page.absolute()
 
 
 def _run(script: Path, arguments: list[str]) -> bool:

@@ -31,6 +31,7 @@ class ModelOptions:
     device: Device = "auto"
     dtype: Dtype = "auto"
     graphs: Graphs = "full"
+    streams: Annotated[str, Option(help="How many kernels may run side by side, or auto.")] = "auto"
     max_model_len: Annotated[int | None, Option(help="The longest prompt plus answer, in tokens.")] = None
     max_num_seqs: Annotated[int, Option(help="How many requests may run at once.")] = 256
     max_num_batched_tokens: Annotated[int, Option(help="The most tokens in one step.")] = 2048
@@ -41,7 +42,9 @@ class ModelOptions:
     def load(self) -> LLM:
         from graphsafe.engine.llm import LLM
 
-        return LLM(**asdict(self))
+        return LLM(
+            **{**asdict(self), "streams": int(self.streams) if self.streams.isdecimal() else self.streams}
+        )
 
 
 @dataclass(frozen=True)

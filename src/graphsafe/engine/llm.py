@@ -26,6 +26,7 @@ from graphsafe.engine.step import Limits
 from graphsafe.engine.tokenizer import Tokenizer
 from graphsafe.errors import InputError, require_choice, require_integer, require_number
 from graphsafe.models.checkpoint import Checkpoint
+from graphsafe.runtime import require_streams
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 _MAX_SLOTS = 8192
@@ -41,6 +42,7 @@ class LLM:
         device: str | torch.device = "auto",
         dtype: str | torch.dtype = "auto",
         graphs: str = "full",
+        streams: int | str = "auto",
         max_model_len: int | None = None,
         max_num_seqs: int = 256,
         max_num_batched_tokens: int = 2048,
@@ -50,6 +52,7 @@ class LLM:
         seed: int | None = None,
     ) -> None:
         require_choice("graphs", graphs, ("full", "piecewise", "off"))
+        require_streams(streams)
         require_choice("load_format", load_format, ("auto", "dummy"))
         step_tokens = require_integer("max_num_batched_tokens", max_num_batched_tokens, 1, 1 << 20)
         slots = min(require_integer("max_num_seqs", max_num_seqs, 1, _MAX_SLOTS), step_tokens)
@@ -79,7 +82,8 @@ class LLM:
         with progress_bar("Loading weights", weights.nbytes) as show:
             for loaded in accumulate(weights.fill()):
                 show(loaded)
-        self._loop: Loop | None = Loop(Runner(network, limits, self.device, graphs=graphs), limits)
+        runner = Runner(network, limits, self.device, graphs=graphs, streams=streams)
+        self._loop: Loop | None = Loop(runner, limits)
         self._reception = Reception(
             tokenizer, defaults, network.vocab_size, self.max_model_len, limits.pages * PAGE_TOKENS, seeds
         )

@@ -54,7 +54,9 @@ def _rankings(ranked: _Ranked) -> list[Ranking]:
 
 
 class Runner:
-    def __init__(self, model: Model, limits: Limits, device: torch.device, *, graphs: str) -> None:
+    def __init__(
+        self, model: Model, limits: Limits, device: torch.device, *, graphs: str, streams: int | str
+    ) -> None:
         self.step = DeviceStep(model, limits, device, piecewise=graphs == "piecewise")
         self._limits, self._device = limits, device
         self._transfers = Transfers(device)
@@ -63,7 +65,7 @@ class Runner:
         self._rank: Callable[[int], Any] = self.step.rank
         self._graphed: list[Graphed] = []
         if graphs != "off":
-            options = {"frozen": True, "borrow": True, "max_graphs": _MAX_GRAPHS}
+            options = {"frozen": True, "borrow": True, "max_graphs": _MAX_GRAPHS, "streams": streams}
             self._graphed = [graphed(self.step.run, **options), graphed(self.step.rank, **options)]
             self._run, self._rank = self._graphed
         # On a CPU, a rehearsal would cost as much as the step that it prepares.
@@ -104,7 +106,7 @@ class Runner:
         return launched
 
     def _replays(self) -> int:
-        return self._graphed[0].stats().replays if self._graphed else 0
+        return self._graphed[0].replays if self._graphed else 0
 
     def _rehearse(self, shape: StepShape) -> None:
         """Have a new shape observed on padding rows, so that the first real step is already a replay."""

@@ -82,9 +82,8 @@ def _attend_row(queries: Tensor, seen: Tensor, window: int, sinks: Tensor | None
     """The queries belong to the last tokens of `seen`."""
     (count, _, width), (_, length, kv_heads, _) = queries.shape, seen.shape
     keys, values = seen.transpose(1, 2).chunk(2)
-    if (
-        count == 1 and sinks is None
-    ):  # The heads that share a key act as that key's queries, and need no mask.
+    if count == 1 and sinks is None:
+        # The heads that share a key act as that key's queries, and need no mask.
         grouped = queries.view(1, kv_heads, -1, width)
         return functional.scaled_dot_product_attention(grouped, keys, values).reshape(1, -1)
     order = torch.arange(length, device=queries.device)

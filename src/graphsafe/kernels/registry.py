@@ -6,6 +6,8 @@ from typing import Any, TypeVar, cast
 
 import torch
 
+from graphsafe.runtime import declare_operator
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _LIBRARY = torch.library.Library("graphsafe", "DEF")
@@ -37,6 +39,8 @@ def operator(*, writes: tuple[str, ...], early_reads: tuple[str, ...] = ()) -> C
         _LIBRARY.define(torch.library.infer_schema(twin, mutates_args=writes, op_name=name))
         _LIBRARY.impl(name, twin, "CompositeExplicitAutograd")
         _LIBRARY.impl(name, on_gpu, "CUDA")
-        return cast(Function, getattr(torch.ops.graphsafe, name).default)
+        defined = getattr(torch.ops.graphsafe, name).default
+        declare_operator(defined, early_reads=early_reads)
+        return cast(Function, defined)
 
     return define

@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 
 from graphsafe.runtime.player import Player
-from graphsafe.runtime.tape import Tape
+from graphsafe.runtime.tape import Operation, Tape
+
+if TYPE_CHECKING:
+    from graphsafe.runtime.parallel.schedule import Schedule
 
 
 class Executable(Protocol):
+    schedules: Sequence[Schedule]  # Of the segments that were planned for several streams.
+
     def replay(self) -> None: ...
 
 
@@ -22,6 +27,12 @@ class Recording(Protocol):
 
     def receives_work(self) -> bool:
         """False if the next operator would go somewhere other than this recording."""
+
+    def run(
+        self, tape: Tape, operation: Operation, run: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Record the operation that will be the tape's next."""
+        return run(*args, **kwargs)
 
     def size(self) -> int:
         """How many pieces of work the open segment holds, if operators do not really run."""
@@ -62,7 +73,7 @@ class Backend(Protocol):
         """Block until the previous call's work is over."""
 
 
-class TapeBackend:
+class TapeBackend(Recording):
     """Operators run as they are logged, so there is never anything to catch up on."""
 
     executes = True

@@ -36,8 +36,13 @@ class GraphCache:
         return own + sum(backend.pool_bytes for backend in self._backends.values())
 
     @property
+    def captured(self) -> list[Variant]:
+        """Those that have a graph, the latest first."""
+        return [variant for variant in reversed(self._by_age) if variant.graph]
+
+    @property
     def latest(self) -> Variant | None:
-        return next((variant for variant in reversed(self._by_age) if variant.graph), None)
+        return next(iter(self.captured), None)
 
     def thrashing_since(self) -> int | None:
         """While graphs are evicted before they repay their capture: when the next to go was last used."""

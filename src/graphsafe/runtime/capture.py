@@ -42,7 +42,7 @@ class Capture:
         self._function, self._home, self._call, self._state = function, home, call, state
         self._variant, self._trace = variant, variant.trace
 
-    def run(self, backend: Backend, loans: Loans | None) -> Outcome:
+    def run(self, backend: Backend, loans: Loans | None, streams: int | str) -> Outcome:
         call, trace = self._call, self._trace
         with collector.held_off():
             try:
@@ -50,7 +50,7 @@ class Capture:
                 inputs = Inputs(call, self._variant.in_place, self._variant.own_generators)
                 inputs.load(call)
                 exposed, uploads = self._save_exposed(), upload_literals(trace)
-                recording = backend.begin([*trace.generators, *inputs.captured.generators])
+                recording = self._begin(backend, [*trace.generators, *inputs.captured.generators], streams)
             except RuntimeError as error:
                 outcome: Outcome | Escape = Outcome(None, failure=capture_failed(error, self._home))
             else:
@@ -59,6 +59,13 @@ class Capture:
                     return outcome
         failure = outcome.failure if isinstance(outcome, Outcome) else self._undo(outcome, exposed)
         return Outcome(self._function(*call.args, **call.kwargs), failure=failure)
+
+    def _begin(self, backend: Backend, generators: list[torch.Generator], streams: int | str) -> Recording:
+        if streams == 1 or self._variant.failed_captures:  # The memory that branches need may be to blame.
+            return backend.begin(generators)
+        from graphsafe.runtime import parallel
+
+        return parallel.begin(backend, generators, self._trace, streams)
 
     def _save_exposed(self) -> Journal:
         """Native code that launches on a stream of its own really runs during a capture."""

@@ -8,32 +8,37 @@ import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from graphsafe.runtime import collector, private
+from graphsafe.runtime.backend import Recording
 from graphsafe.runtime.memory import Layout, as_bytes
 from graphsafe.runtime.player import Player
 from graphsafe.runtime.tape import Tape
 
+if TYPE_CHECKING:
+    from graphsafe.runtime.parallel.schedule import Schedule
+
 Step = Callable[[], None]
 
 
-class _Graph:
-    def __init__(self, segments: list[torch.cuda.CUDAGraph], steps: list[Step]) -> None:
+class CudaGraph:
+    def __init__(self, held: list[object], steps: list[Step], schedules: Sequence[Schedule]) -> None:
         def replay() -> None:
             for step in steps:
                 step()
 
         self.replay = steps[0] if len(steps) == 1 else replay
-        weakref.finalize(self, collector.outlive_capture, segments).atexit = False
+        weakref.finalize(self, collector.outlive_capture, held).atexit = False
+        self.schedules = schedules
 
 
 class CudaBackend:
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.graphs: weakref.WeakSet[_Graph] = weakref.WeakSet()
+        self.graphs: weakref.WeakSet[CudaGraph] = weakref.WeakSet()
         self.pool: Any = None
         self._reserved = 0
         self._index, self._stream = device.index, torch.cuda.current_stream(device)
@@ -48,11 +53,13 @@ class CudaBackend:
         self._reserved = sum(segment["total_size"] for segment in segments)
 
     def begin(self, generators: Sequence[torch.Generator]) -> CudaRecording:
+        return CudaRecording(self, generators)
+
+    def open_pool(self) -> None:
         if not self.graphs:  # A pool dies with its last graph, and its name cannot be used again.
             if self.pool is not None:
                 torch.cuda.empty_cache()  # Nothing else returns a dead pool's memory before it runs out.
             self.pool = torch.cuda.graph_pool_handle()
-        return CudaRecording(self, [it for it in generators if it.device.type == "cuda"])
 
     def take_turn(self) -> None:
         if private.raw_current_stream(self._index) != self._handle:
@@ -78,18 +85,19 @@ def _capture_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.ExternalStream(int(stream), device)
 
 
-class CudaRecording:
+class CudaRecording(Recording):
     """The function runs on the capture stream. Segments, and the steps between them, run on the caller's."""
 
     executes = False
 
     def __init__(self, backend: CudaBackend, generators: Sequence[torch.Generator]) -> None:
-        self._backend, self._generators = backend, generators
+        backend.open_pool()
+        self._backend, self._generators = backend, [it for it in generators if it.device.type == "cuda"]
         self._stream = _capture_stream(backend.device)
         self._caller = torch.cuda.current_stream(backend.device)
         self._on_stream = torch.cuda.stream(self._stream)
         self._open = self._paused = self._abandoned = False
-        self._segments: list[torch.cuda.CUDAGraph] = []
+        self._held: list[object] = []  # What must not be destroyed during a capture.
         self._steps: list[Step] = []
         self._feed: Step | None = None  # Fills the results of the last step, just before the open segment.
         self._done = 0  # How many logged operations have run,
@@ -114,9 +122,7 @@ class CudaRecording:
         return count if status == driver.CUresult.CUDA_SUCCESS else sys.maxsize
 
     def pause(self, tape: Tape) -> None:
-        empty = not self.size()
-        self._end()
-        self._run_segment(empty=empty)
+        self._close_segment()
         self._mark_done(tape)
         torch.cuda.set_stream(self._caller)
         self._paused = True
@@ -145,14 +151,9 @@ class CudaRecording:
         self._feed = first_time
         self._mark_done(tape)
 
-    def finish(self, tape: Tape) -> _Graph:
-        empty = not self.size()
-        self._end()
-        self._run_segment(empty=empty)
-        graph = _Graph(self._segments, self._steps)
-        self._backend.graphs.add(graph)
-        self._backend.measure_pool()
-        return graph
+    def finish(self, tape: Tape) -> CudaGraph:
+        self._close_segment()
+        return self._graph_of_segments(())
 
     def abandon(self, tape: Tape, *, opaque: bool) -> bool:
         self._abandoned, usable = True, False
@@ -192,22 +193,36 @@ class CudaRecording:
         if self._abandoned:  # The rest of the function ran on the capture stream.
             self._caller.wait_stream(self._stream)
 
+    def _graph_of_segments(self, schedules: Sequence[Schedule]) -> CudaGraph:
+        graph = CudaGraph(self._held, self._steps, schedules)
+        self._backend.graphs.add(graph)
+        self._backend.measure_pool()
+        return graph
+
+    def _new_graph(self) -> torch.cuda.CUDAGraph:
+        return torch.cuda.CUDAGraph()
+
     def _begin(self) -> None:
-        self._graph = torch.cuda.CUDAGraph()
+        self._graph = self._new_graph()
         for generator in self._generators:
             self._graph.register_generator_state(generator)
         self._graph.capture_begin(self._backend.pool, capture_error_mode="thread_local")
         self._open = True
 
-    def _run_segment(self, *, empty: bool) -> None:
-        if not (empty and self._segments):  # One must live on, for the pool's sake.
-            self._segments.append(self._graph)
+    def _close_segment(self) -> None:
+        empty = not self.size()
+        self._end()
+        if not (empty and self._held):  # One must live on, for the pool's sake.
+            self._held.append(self._graph)
         with torch.cuda.stream(self._caller):
             self._caller.wait_stream(self._stream)
             self._run_feed()
             if not empty:
-                self._graph.replay()
+                self._replay_first()
                 self._steps.append(self._graph.replay)
+
+    def _replay_first(self) -> None:
+        self._graph.replay()
 
     def _run_feed(self) -> None:
         feed, self._feed = self._feed, None

@@ -184,6 +184,7 @@ class FirstRun(Observer):
             opaque=self.opaque is not None,
             opaque_sections=self._opaque_sections,
             exposed=self._exposed,
+            launches=self.launches,
             has_sections=bool(self._sections),
             section_names=names_in(self._section_codes) - other_names,
             other_names=other_names,

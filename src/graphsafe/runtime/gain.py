@@ -28,11 +28,11 @@ class Stopwatch:
         """It never waits for the device. `started` is when the call began, before its guards."""
         self.wanted -= 1
         guards = time.perf_counter() - started
-        events = [_event(device)] if device.type == "cuda" else []
+        events = [timing_event(device)] if device.type == "cuda" else []
         before = time.perf_counter()
         result = replay()
         host = time.perf_counter() - before
-        self._replays.append((guards, host, events and [*events, _event(device)]))
+        self._replays.append((guards, host, events and [*events, timing_event(device)]))
         return result
 
     def time_eager(self, run: Callable[[], object], reset: Callable[[], None], device: torch.device) -> None:
@@ -62,7 +62,7 @@ class Stopwatch:
         return f"{verdict}: {took}, an eager call {_duration(self.eager)}"
 
 
-def _event(device: torch.device) -> torch.cuda.Event:
+def timing_event(device: torch.device) -> torch.cuda.Event:
     return torch.cuda.current_stream(device).record_event(torch.cuda.Event(enable_timing=True))
 
 

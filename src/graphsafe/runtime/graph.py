@@ -26,6 +26,10 @@ class Graph:
     nbytes: int  # Outside the back end's pool.
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
 
+    @property
+    def streams(self) -> int:
+        return max((schedule.streams for schedule in self.executable.schedules), default=1)
+
     def replay(self, call: Call, state: Snapshot, loans: Loans | None) -> Any:
         self.backend.take_turn()
         self.inputs.load(call)

@@ -69,12 +69,8 @@ def _loader(buffer: torch.Tensor) -> Callable[[torch.Tensor], None]:
         return partial(copy_values, buffer)
     from cuda.bindings.driver import cuMemcpyDtoDAsync as copy
 
-    address, size, device, stream = (
-        buffer.data_ptr(),
-        buffer.nbytes,
-        buffer.device.index,
-        private.raw_stream_getter(),
-    )
+    address, size, device = buffer.data_ptr(), buffer.nbytes, buffer.device.index
+    stream = private.raw_current_stream
 
     def load(source: torch.Tensor) -> None:
         # The driver refuses on a thread that has not used the device yet.

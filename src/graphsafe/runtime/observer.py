@@ -73,7 +73,9 @@ class Observer(OperatorMode):
         self.tape = Tape()
         self.hazards: list[Fallback] = []
         self.groups: list[Any] = []  # Of its collectives.
-        self.opaque: Location | None = None  # The first launch that bypassed the dispatcher.
+        self.launches: dict[
+            int, Location
+        ] = {}  # That bypassed the dispatcher, by the next operation's index.
         self.inner_key: Location | None = None  # A call of a graphed function that has a key of its own.
         self.logging = True
         self.in_section = False
@@ -81,6 +83,10 @@ class Observer(OperatorMode):
         self._homes: list[int] = []
         self._in_use_on_forks: list[torch.Tensor] = []
         self._records_gradients = torch.is_grad_enabled()
+
+    @property
+    def opaque(self) -> Location | None:
+        return next(iter(self.launches.values()), None)
 
     def run(self, function: Callable[..., Any], call: Call) -> Any:
         """Observation and capture must do the same work, so both run under these conditions."""
@@ -118,7 +124,7 @@ class Observer(OperatorMode):
         """Native code is about to run, or to be given the address of `exposed`."""
         if self.in_section:
             return
-        self.opaque = self.opaque or location
+        self.launches.setdefault(len(self.tape.operations), location)
         if triton and torch.cuda.is_initialized():
             self._report(self.streams.run(self._stream_on(torch.cuda.current_device()), (), location))
 
@@ -231,9 +237,8 @@ class Observer(OperatorMode):
         result = self.execute(operation, args, kwargs, run)
         made = [_access(place)._replace(writes=True) for _, place in operation.made]
         self.streams.run(stream, made, operation.location)
-        if (
-            stream is not None
-        ):  # The allocator would hand a freed block to the next operator on its own stream.
+        if stream is not None:
+            # The allocator would hand a freed block to the next operator on its own stream.
             self._in_use_on_forks += tensors_in([*args, *kwargs.values(), result])
         return result
 

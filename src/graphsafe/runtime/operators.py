@@ -12,6 +12,11 @@ import torch
 from graphsafe.runtime import private
 
 _NORMS_THAT_WRITE = {"aten::native_batch_norm", "aten::cudnn_batch_norm", "aten::miopen_batch_norm"}
+_STATISTICS_UPDATES = {
+    "aten::batch_norm_update_stats": 1,
+    "aten::batch_norm_gather_stats": 3,
+    "aten::batch_norm_gather_stats_with_counts": 3,
+}
 _INDEXING = {"aten::index", "aten::index_put", "aten::index_put_", "aten::_index_put_impl_"}
 _RESIZING = {"aten::resize_", "aten::resize_as_"}
 # They read a status or a bound back to the host, and carry no tag that says so.
@@ -87,8 +92,10 @@ def _declared_writes(operator: private.Operator) -> tuple[tuple[int, str], ...]:
 def written_tensors(
     operator: private.Operator, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> list[torch.Tensor]:
-    if private.schema(operator).name in _NORMS_THAT_WRITE and args[5]:
-        return tensors_in([args[3], args[4], *kwargs.values()])  # Running statistics, undeclared.
+    name = private.schema(operator).name
+    first = 3 if name in _NORMS_THAT_WRITE and args[5] else _STATISTICS_UPDATES.get(name)
+    if first is not None:
+        return tensors_in([*args[first : first + 2], *kwargs.values()])  # Running statistics, undeclared.
     if operator.namespace == "c10d":  # Collectives declare nothing.
         return tensors_in(args)
     writes = _declared_writes(operator)

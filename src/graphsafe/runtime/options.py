@@ -10,6 +10,7 @@ from typing import Any
 from graphsafe.errors import InputError, brief, require_choice, require_flag, require_integer
 from graphsafe.runtime.buckets import Bucket
 
+AUTO_STREAMS, _MAX_STREAMS = 4, 64
 _OVERRIDES = ("off", "strict", "verify")
 # `os.environ.get` costs a microsecond when the variable is not set. This dictionary lies behind it.
 _ENVIRONMENT, _VARIABLE = getattr(os.environ, "_data", os.environ), os.environ.encodekey("GRAPHSAFE")
@@ -21,6 +22,7 @@ class Options:
     static: str | Iterable[int | str] = ()
     data: str | Iterable[int | str] = ()
     buckets: Bucket | Sequence[Bucket] | None = None
+    streams: int | str = "auto"
     borrow: bool = False
     frozen: bool = False
     max_graphs: int = 64
@@ -42,10 +44,17 @@ class Options:
             raise InputError(f"key must be a function of the call's arguments, not {brief(self.key)}")
         for name in ("borrow", "frozen", "late_captures", "strict", "verify"):
             require_flag(name, getattr(self, name))
+        object.__setattr__(self, "streams", require_streams(self.streams))
         require_integer("max_graphs", self.max_graphs, 1)
         require_integer("verify_bytes", self.verify_bytes, 0)
         if self.max_bytes is not None:
             require_integer("max_bytes", self.max_bytes, 1)
+
+
+def require_streams(streams: object) -> int | str:
+    if isinstance(streams, str) and streams == "auto":
+        return streams
+    return require_integer('streams, if not "auto",', streams, 1, _MAX_STREAMS)
 
 
 def override() -> str | None:

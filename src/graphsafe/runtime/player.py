@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -13,6 +13,9 @@ from graphsafe.runtime.memory import as_bytes
 from graphsafe.runtime.operators import changes_only_layout, tensors_in
 from graphsafe.runtime.report import Fallback
 from graphsafe.runtime.tape import Literal, Operation, Place, places_in
+
+if TYPE_CHECKING:
+    from graphsafe.runtime.parallel.schedule import Schedule
 
 Storages = Mapping[int, torch.UntypedStorage]
 Buffers = dict[int, torch.Tensor]
@@ -24,11 +27,14 @@ class _Step:
     args: list[Any]
     kwargs: dict[str, Any]
     late: list[tuple[int | str, Callable[[Buffers], Any]]]  # The arguments that are intermediate results.
-    dead: list[int]
+    buffers: set[int]
+    dead: set[int]
 
 
 class Player:
     """Runs operations on the `given` buffers, and leaves the `results` in fixed storages."""
+
+    schedules: Sequence[Schedule] = ()
 
     def __init__(self, operations: Iterable[Operation], given: Storages, results: Storages) -> None:
         self._given, self._results = given, dict(results)
@@ -38,16 +44,19 @@ class Player:
             for operation in operations
             if not changes_only_layout(operation.operator, made_any=bool(operation.made))
         ]
-        self._free_after_last_use({*self._results, *given})
+        self._free_after_last_use()
 
     def replay(self) -> None:
-        buffers: Buffers = {}
+        buffers = self._begin()
         # The log is already cast, and may write inference tensors whatever the caller's mode.
         with torch.inference_mode(), private.without_autocast():
             for step in self._steps:
                 self._run(step, buffers)
             for number, storage in self._results.items():
                 as_bytes(storage).copy_(as_bytes(buffers[number].untyped_storage()))
+
+    def _begin(self) -> Buffers:
+        return {}
 
     @staticmethod
     def _run(step: _Step, buffers: Buffers) -> None:
@@ -85,7 +94,8 @@ class Player:
         args = [bind(position, value) for position, value in enumerate(operation.args)]
         kwargs = {name: bind(name, value) for name, value in operation.kwargs.items()}
         self._as_made.update((place.buffer, place) for _, place in operation.made)
-        return _Step(operation, args, kwargs, late, [])
+        places = (*operation.places(), *(place for _, place in operation.made))
+        return _Step(operation, args, kwargs, late, {place.buffer for place in places}, set())
 
     def _fetcher(self, value: Any) -> Callable[[Buffers], Any]:
         if type(value) is list:
@@ -106,10 +116,8 @@ class Player:
             return lambda buffers: buffers[number].as_strided(layout.shape, layout.strides, offset)
         return lambda buffers: layout.view(buffers[number].untyped_storage(), offset)
 
-    def _free_after_last_use(self, kept: Collection[int]) -> None:
-        seen = set(kept)
+    def _free_after_last_use(self) -> None:
+        seen = {*self._results, *self._given}
         for step in reversed(self._steps):
-            for place in (*step.operation.places(), *(place for _, place in step.operation.made)):
-                if place.buffer not in seen:
-                    seen.add(place.buffer)
-                    step.dead.append(place.buffer)
+            step.dead = step.buffers - seen
+            seen |= step.dead

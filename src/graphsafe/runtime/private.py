@@ -10,7 +10,7 @@ from types import CodeType
 from typing import Any, TypeVar
 
 import torch
-from torch._ops import OpOverload
+from torch._ops import OpOverload, OpOverloadPacket
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -126,6 +126,21 @@ def recipe_of(operator: Operator) -> Callable[..., Any]:
     return functools.partial(operator._op_dk, _COMPOSITE)
 
 
+def overloads_of(operator: object) -> list[Operator]:
+    """For an overload, all of one name, or what `custom_op` returns."""
+    operator = getattr(operator, "_opoverload", operator)
+    if isinstance(operator, OpOverloadPacket):
+        return [getattr(operator, name) for name in operator.overloads()]
+    return [operator] if isinstance(operator, Operator) else []
+
+
+def kernel_of(operator: Operator, tensors: Sequence[torch.Tensor]) -> Callable[..., Any]:
+    """What runs the operator on these tensors' device. A mode hears only of the operators inside it."""
+    device = next((it.device for it in tensors if not it.is_cpu), tensors[0].device)
+    key = getattr(_C.DispatchKey, _C._dispatch_key_for_device(device.type))
+    return functools.partial(operator.redispatch, _C.DispatchKeySet(key))
+
+
 def run_under(mode: DispatchMode, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     depth = mode_depth()
     try:
@@ -203,12 +218,33 @@ def pytree_node(kind: type) -> Any:
     return _pytree.SUPPORTED_NODES.get(kind)
 
 
-def raw_current_stream(device_index: int) -> int:
-    return _C._cuda_getCurrentRawStream(device_index)
+# Not wrapped, since replays call them. A build without CUDA has neither.
+raw_current_stream: Callable[[int], int] = vars(_C).get("_cuda_getCurrentRawStream", NotImplemented)
+current_device: Callable[[], int] = vars(_C).get("_cuda_getDevice", NotImplemented)
 
 
-def raw_stream_getter() -> Callable[[int], int]:
-    return _C._cuda_getCurrentRawStream
+def records_memory_history() -> bool:
+    return _C._cuda_isHistoryEnabled()
+
+
+def restart_memory_history() -> None:
+    torch.cuda.memory._record_memory_history("all", context=None, stacks="python", clear_history=True)
+
+
+def stop_memory_history() -> None:
+    torch.cuda.memory._record_memory_history(None)
+
+
+def allocation_count(device_index: int) -> int:
+    return _C._cuda_memoryStats(device_index)["allocation"]["all"]["allocated"]
+
+
+def memory_history(device_index: int, pool: Any) -> tuple[list[range], list[tuple[str, int, int]]]:
+    """The pool's addresses, and each action of the allocator with its address and size."""
+    snapshot = _C._cuda_memorySnapshot((*pool, True))
+    segments = [range(it["address"], it["address"] + it["total_size"]) for it in snapshot["segments"]]
+    actions = snapshot["device_traces"][device_index]
+    return segments, [(it["action"], it.get("addr", 0), it["size"]) for it in actions]
 
 
 def really_capturing() -> bool:

@@ -112,9 +112,12 @@ class Recorder(Observer):
         if self.logging and not self._recording.receives_work():
             reason = f"{operation.operator} runs on a stream that is not part of the capture"
             self.hazard(Fallback("H7", reason, *operation.location))
-        if expected and self.logging and not self._recording.executes:
+        if expected and self.logging:
+            recorded = partial(self._recording.run, self.tape, operation, run)
+            if self._recording.executes:
+                return super().execute(operation, args, kwargs, recorded)
             try:
-                return self._record(operation, self._staged(args, expected), kwargs, run)
+                return self._record(operation, self._staged(args, expected), kwargs, recorded)
             except RuntimeError as error:  # If the capture was not to blame, it will be raised again.
                 self.hazard(capture_failed(error, operation.location))
         return super().execute(operation, args, kwargs, run)

@@ -74,7 +74,7 @@ class GraphStats:
         return GraphStats(**{**sums, "streams": max(self.streams, other.streams)})
 
 
-def explain(name: str, stats: GraphStats, gain: str | None) -> str:
+def explain(name: str, stats: GraphStats, gain: str | None, streams: str | None) -> str:
     lines = [
         f"{name}: {stats.calls} calls, {stats.replays} replayed, {stats.eager_calls} eager",
         f"  graphs: {stats.graphs} held in {stats.bytes / 2**20:.1f} MiB, "
@@ -82,6 +82,8 @@ def explain(name: str, stats: GraphStats, gain: str | None) -> str:
     ]
     if gain:
         lines.append(f"  gain: {gain}")
+    if streams:
+        lines.append(f"  streams of the latest graph: {streams}")
     if stats.verified or stats.unverified:
         skipped = (
             f"; {stats.unverified} were not, as they write more than verify_bytes" if stats.unverified else ""

@@ -66,6 +66,7 @@ class Router:
             evictions=cache.evictions,
             graphs=cache.graphs,
             bytes=cache.nbytes,
+            streams=max((variant.graph.streams for variant in cache.captured if variant.graph), default=1),
             fallbacks=(*self._fallbacks, *([provisional] if provisional else [])),
             verified=self.verified,
             unverified=self.unverified,
@@ -272,7 +273,8 @@ class Router:
             self.function, self.home, call, variant, variant.state_for_capture(self.function, call)
         )
         try:
-            result, variant.graph, failure = capture.run(self.cache.backend(trace.device), self._loans)
+            backend = self.cache.backend(trace.device)
+            result, variant.graph, failure = capture.run(backend, self._loans, self._options.streams)
         except BaseException as error:
             self.eager_calls += 1
             if isinstance(error, HazardError) and error.hazard != "H18":

@@ -156,6 +156,12 @@ class Tape:
     def buffer_of(self, tensor: torch.Tensor) -> int | None:
         return self._number_of(tensor.untyped_storage())
 
+    def address_of(self, buffer: int) -> int:
+        """Where a buffer that is in use lies now."""
+        storage = self.externals[buffer] if buffer < 0 else self._internals[buffer]()
+        assert storage is not None
+        return storage.data_ptr()
+
     def _number_of(self, storage: torch.UntypedStorage) -> int | None:
         number = self._numbers.get(id(storage))
         return number if number is None or number < 0 or self._internals[number]() is storage else None

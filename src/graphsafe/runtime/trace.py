@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from graphsafe.runtime.modes import Modes
 from graphsafe.runtime.operators import changes_only_layout, draws
 from graphsafe.runtime.report import Fallback
 from graphsafe.runtime.section import Section
+from graphsafe.runtime.source import Location
 from graphsafe.runtime.tape import Operation, Tape
 
 
@@ -30,6 +32,7 @@ class Trace:
     opaque: bool  # Native code ran outside the dispatcher, and may have written anything,
     opaque_sections: bool  # or did so in a section.
     exposed: list[torch.UntypedStorage] | None  # What native code other than Triton can reach; None for all.
+    launches: dict[int, Location]  # Where it first did so since the last operation, by the index of the next.
     has_sections: bool
     section_names: frozenset[str]  # The attributes that only sections name.
     other_names: frozenset[str]
@@ -74,6 +77,12 @@ def operations_on_host(operations: list[Operation], device: torch.device) -> fro
             found.add(index)
             needed.update(place.buffer for place in operation.places())
     return frozenset(found)
+
+
+def segments_of(operations: Sequence[Operation], on_host: Collection[int] = ()) -> list[range]:
+    """The stretches between sections and operations on the host. Some may be empty."""
+    cuts = [at for at, it in enumerate(operations) if at in on_host or isinstance(it.operator, Section)]
+    return [range(cut + 1, stop) for cut, stop in pairwise([-1, *cuts, len(operations)])]
 
 
 def reads_around_arguments(tape: Tape, arguments: set[int]) -> Iterator[Fallback]:

@@ -57,6 +57,15 @@ class Variant:
         """The state, and the arguments used in place, that its operators write."""
         return [storage for at, storage in self.storages.items() if at in self.trace.written]
 
+    def streams_verdict(self) -> str | None:
+        """What became of the plan of its chief segment. None if no segment has branches."""
+        if self.failed_captures:
+            return "serial, because its first capture failed"
+        schedules = self.graph.executable.schedules if self.graph else ()
+        notable = [it for it in schedules if it.plan or it.was_refused]
+        chief = max(notable, key=lambda it: (it.streams, it.was_refused, len(it.operations)), default=None)
+        return chief.verdict if chief else None
+
     def _uncopyable(self, call: Call) -> set[int]:
         """Static arguments, those whose copy would miss or hide a write to state, and their aliases."""
         found = set(range(call.static_count))

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+import os
 import threading
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any, overload
 
@@ -14,7 +16,7 @@ import torch
 from graphsafe.errors import InputError, brief
 from graphsafe.runtime import journal, observer, preparation, private, report
 from graphsafe.runtime.guards import Transparent
-from graphsafe.runtime.options import Options, override
+from graphsafe.runtime.options import AUTO_STREAMS, Options, override
 from graphsafe.runtime.pipeline import Pipeline
 from graphsafe.runtime.ranks import Stand
 from graphsafe.runtime.report import Fallback, GraphStats
@@ -33,6 +35,8 @@ class Graphed(Transparent):
             raise InputError(f"graphed needs a function or a module, not {brief(function)}")
         functools.update_wrapper(self, function, updated=())
         self._given, self._options = options, Options.of(options)
+        if _checked is not None and self._options.streams == "auto":  # It is the plan that needs checking.
+            self._options = dataclasses.replace(self._options, streams=AUTO_STREAMS)
         self._pipeline = Pipeline(function, self._options)
         self._router = self._pipeline.router
         self._lock = threading.RLock()
@@ -90,6 +94,11 @@ class Graphed(Transparent):
             with self._lock:
                 preparation.prepare(self._pipeline, examples)
 
+    @property
+    def replays(self) -> int:
+        """The same count as in `stats()`, cheap enough to read at every call."""
+        return self._router.replays
+
     def stats(self) -> GraphStats:
         with self._lock:
             return self._router.stats()
@@ -104,8 +113,14 @@ class Graphed(Transparent):
             gain = measured_gain(
                 self._router, self._options.verify_bytes, rerun=False if self._running else rerun
             )
-            name = getattr(self, "__qualname__", type(self.__wrapped__).__name__)
-            return report.explain(name, self._router.stats(), gain)
+            latest = self._router.cache.latest
+            verdict = latest.streams_verdict() if latest and self._options.streams != 1 else None
+            streams = f"{latest.graph.streams} ({verdict})" if latest and latest.graph and verdict else None
+            return report.explain(self._name, self._router.stats(), gain, streams)
+
+    def draw(self, path: str | os.PathLike[str]) -> None:
+        """Write one HTML page that shows the graphs' segments, streams and operations, and each fallback."""
+        draw([self], path)
 
     def clear(self) -> None:
         """Drop every graph and decision. Counts and recorded fallbacks stay."""
@@ -118,11 +133,26 @@ class Graphed(Transparent):
             self._router.fall_back(fallback)
             self._router.eager_calls += 1
 
+    @property
+    def _name(self) -> str:
+        return getattr(self, "__qualname__", type(self.__wrapped__).__name__)
+
     def _join(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Become part of another graph, ours or a hand-made one."""
         if self._options.key is not None and (outer := observer.watching()):
             outer.inner_key = user_line()
         return self.__wrapped__(*args, **kwargs)
+
+
+def draw(functions: Iterable[Graphed], path: str | os.PathLike[str]) -> None:
+    """One page for several graphed functions."""
+    from graphsafe.runtime.drawing import outline, page
+
+    outlines = []
+    for function in functions:
+        with function._lock:
+            outlines.append(outline.outline_of(function._name, function._router, function._options.streams))
+    page.write(outlines, path)
 
 
 @contextmanager
@@ -149,6 +179,7 @@ def graphed(*function: Any, **options: Any) -> Any:
     static: names or positions of arguments whose tensors are used in place instead of being copied.
     data: names or positions of numbers that go to the device, so that all their values share a graph.
     buckets: a `Bucket` for each dimension that varies; calls are padded to its sizes.
+    streams: how many independent operations may run at once. "auto" times 4 against 1, and keeps the faster.
     borrow: return the graph's own output tensors, which expire at the next replay.
     frozen: skip the guards on modules, closures and globals until `clear()`.
     max_graphs, max_bytes: bounds on the cache. The default for bytes is a quarter of the GPU, or 4 GiB.

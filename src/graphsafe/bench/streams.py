@@ -1,0 +1,182 @@
+"""What streams gain and cost in `graphed`, beside the serial graph of the same function in the same run."""
+
+from __future__ import annotations
+
+import importlib.util
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+
+from graphsafe.bench.peer import random_model
+from graphsafe.bench.runtime import seconds_a_call, wait_for
+from graphsafe.bench.shapes import SHAPES
+from graphsafe.runtime import graphed
+
+CONTENDERS: tuple[int | str, ...] = (1, "auto", 4)
+_SETTLING_CALLS = 32  # Enough for "auto" to decide.
+_CACHE_TOKENS = 384
+_WHISPER_BASE = {"d_model": 512, "encoder_layers": 6, "decoder_layers": 6, "encoder_ffn_dim": 2048}
+_WHISPER_BASE |= {"decoder_ffn_dim": 2048, "encoder_attention_heads": 8, "decoder_attention_heads": 8}
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Each list follows CONTENDERS."""
+
+    workload: str
+    unit: str
+    values: list[float]
+    graph_bytes: list[int]
+    streams: list[int]
+
+
+class Program(NamedTuple):
+    function: Callable[[torch.Tensor], Any]
+    new_input: Callable[[], torch.Tensor]
+    state: list[torch.Tensor] | None = None
+    rewind: Callable[[], None] = lambda: None  # Called at least every `most_calls`.
+    most_calls: int = 1 << 30
+
+
+class Programs:
+    """Unmodified models with random weights. A program that has state gets its own each time it is made."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, batch: int = 1) -> None:
+        self._device, self._dtype, self._batch = device, dtype, batch
+
+    def maker(self, name: str) -> Callable[[], Program]:
+        with self._device:
+            if name in SHAPES:
+                config = transformers.AutoConfig.for_model(**SHAPES[name])
+                return partial(self._decode_step, random_model(config, self._dtype, self._device))
+            program = getattr(self, f"_{name}")()
+        return lambda: program
+
+    def _decode_step(self, model: Any) -> Program:
+        cache = transformers.StaticCache(model.config, _CACHE_TOKENS)
+        new_input = self._tokens(1)
+        model(new_input(), past_key_values=cache)  # The first call allocates the cache.
+        cache.reset()
+        state = [it for layer in cache.layers for it in (layer.keys, layer.values)]
+        return Program(
+            lambda token: model(token, past_key_values=cache).logits, new_input, state, cache.reset, 192
+        )
+
+    def _inception(self) -> Program:
+        from torchvision.models import inception_v3
+
+        model = inception_v3(aux_logits=False, init_weights=False)
+        return Program(self._ready(_with_live_activations(model)), self._normal(3, 299, 299))
+
+    def _resnet(self) -> Program:
+        model = self._ready(transformers.ResNetModel(transformers.ResNetConfig()))
+        return Program(lambda image: model(image).pooler_output, self._normal(3, 224, 224))
+
+    def _bert(self) -> Program:
+        model = self._ready(transformers.BertModel(transformers.BertConfig()))
+        return Program(lambda ids: model(ids).last_hidden_state, self._tokens(64))
+
+    def _whisper(self) -> Program:
+        model = self._ready(transformers.WhisperModel(transformers.WhisperConfig(**_WHISPER_BASE)))
+        text = self._tokens(32)()
+        return Program(
+            lambda audio: model(audio, decoder_input_ids=text, use_cache=False).last_hidden_state,
+            self._normal(80, 3000),
+        )
+
+    def _small(self) -> Program:
+        return Program(lambda x: x.sin() + x.cos() + x.tanh(), self._normal(1024))
+
+    def _deep(self) -> Program:
+        """A hundred blocks of four branches, with 16 MiB a tensor in 16 bits."""
+        branches = [self._ready(torch.nn.Linear(1024, 1024)) for _ in range(4)]
+
+        def blocks(x: torch.Tensor) -> torch.Tensor:
+            for _ in range(100):
+                x = torch.cat([branch(x).tanh()[..., :256] for branch in branches], -1)
+            return x
+
+        return Program(blocks, self._normal(8192 if self._device.type == "cuda" else 16, 1024))
+
+    def _ready(self, model: Any) -> Any:
+        return model.to(self._device, self._dtype).eval()
+
+    def _normal(self, *shape: int) -> Callable[[], torch.Tensor]:
+        return partial(torch.randn, self._batch, *shape, device=self._device, dtype=self._dtype)
+
+    def _tokens(self, length: int) -> Callable[[], torch.Tensor]:
+        return partial(torch.randint, 30_000, (self._batch, length), device=self._device)
+
+
+def _with_live_activations(model: torch.nn.Module) -> torch.nn.Module:
+    """With torch's default weights, the input would fade to nothing on its way through."""
+    for module in model.modules():
+        if isinstance(module, torch.nn.Conv2d):
+            torch.nn.init.kaiming_normal_(module.weight, nonlinearity="relu")
+    return model
+
+
+def unavailable(case: str) -> str | None:
+    needs_it = case == "inception" and importlib.util.find_spec("torchvision") is None
+    return "inception needs torchvision, which is not installed" if needs_it else None
+
+
+def compare(case: str, device: torch.device, dtype: torch.dtype, repeats: int) -> Iterator[Comparison]:
+    with torch.no_grad():
+        if case == "planning":
+            yield from (_planning(operations, device, repeats) for operations in (2_000, 20_000))
+        else:
+            yield _calls(case, Programs(device, dtype).maker(case)(), device, repeats)
+
+
+def _calls(name: str, program: Program, device: torch.device, repeats: int) -> Comparison:
+    steps, x = [graphed(program.function, streams=it, strict=True) for it in CONTENDERS], program.new_input()
+    results = []
+    for step in steps:
+        program.rewind()
+        for _ in range(_SETTLING_CALLS):
+            result = step(x)
+            wait_for(device)
+        results.append(result)
+    if not (results[0].isfinite().all() and all(torch.equal(it, results[0]) for it in results)):
+        raise RuntimeError(f"{name} does not give the same finite result on every number of streams")
+
+    def timed(step: Callable[[torch.Tensor], Any]) -> float:
+        program.rewind()
+        return seconds_a_call(partial(step, x), device, most_calls=program.most_calls) * 1e6
+
+    rounds = [[*map(timed, steps)] for _ in range(repeats)]  # In turns, so that a drift favours none.
+    stats = [step.stats() for step in steps]
+    times = [*map(statistics.median, zip(*rounds, strict=True))]
+    return Comparison(name, "us", times, [it.bytes for it in stats], [it.streams for it in stats])
+
+
+def _planning(operations: int, device: torch.device, repeats: int) -> Comparison:
+    """The call that captures. All that it takes beyond the serial one is the price of planning."""
+
+    def diamonds(x: torch.Tensor) -> torch.Tensor:
+        for _ in range(operations // 5):
+            x = x.sin() * x.cos() + x.tanh()
+        return x
+
+    def capture(streams: int | str) -> tuple[float, int, int]:
+        step, x = graphed(diamonds, streams=streams, strict=True), torch.randn(64, device=device)
+        step(x)
+        started = time.perf_counter()
+        step(x)
+        wait_for(device)
+        return time.perf_counter() - started, step.stats().bytes, step.stats().streams
+
+    graphed(torch.neg).prepare(
+        [torch.ones(1, device=device)]
+    )  # The first capture of a burst collects garbage.
+    rounds = [[*map(capture, CONTENDERS)] for _ in range(repeats)]
+    times = [statistics.median(it[0] for it in runs) for runs in zip(*rounds, strict=True)]
+    _, nbytes, streams = zip(*rounds[0], strict=True)
+    return Comparison(f"capture of {operations:,} operations", "s", times, [*nbytes], [*streams])

@@ -1,0 +1,57 @@
+"""A segment's checked plan, with what is needed to report on it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from graphsafe.errors import first_line
+from graphsafe.runtime.parallel import checker, planner
+from graphsafe.runtime.parallel.plan import Plan, Task
+
+INDIVISIBLE = "nothing in it can overlap"
+MAX_TASKS = 40_000  # The checker needs a bit for each pair.
+
+
+class Label(NamedTuple):
+    operation: int  # Its index in the trace, or for launches that nobody logged, that of the next one.
+    barrier: str = ""
+    launches: int = 1
+    logged: bool = True
+
+
+class NoPlanError(Exception):
+    pass
+
+
+@dataclass
+class Schedule:
+    operations: range
+    labels: Sequence[Label] = ()
+    plan: Plan | None = None
+    in_use: bool = False
+    was_refused: bool = False
+    verdict: str = INDIVISIBLE
+
+    @property
+    def streams(self) -> int:
+        return self.plan.streams if self.plan and self.in_use else 1
+
+    def refuse(self, error: Exception) -> None:
+        """Whatever went wrong, the serial graph is there to serve."""
+        reason = str(error) if isinstance(error, NoPlanError) else f"planning failed: {first_line(error)}"
+        self.plan, self.in_use, self.was_refused = None, False, True
+        self.verdict = f"serial, because {reason}"
+
+
+def checked_plan(tasks: Sequence[Task], streams: int) -> Plan | None:
+    """None if the tasks are one chain."""
+    if len(tasks) > MAX_TASKS:
+        raise NoPlanError(f"it has more than {MAX_TASKS:,} operations in one segment")
+    plan = planner.make_plan(tasks, streams)
+    if plan.streams == 1:
+        return None
+    if flaw := checker.find_flaw(tasks, plan, streams):
+        raise NoPlanError(f"the checker rejected its plan: {flaw.reason}")
+    return plan
