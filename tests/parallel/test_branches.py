@@ -323,7 +323,9 @@ def test_a_cpu_keeps_the_programs_order_unless_it_is_given_a_number():
         return x.clone()
 
     def orders(streams):
-        step = graphed(lambda x: [torch.ops.test_branches.note(x, it) for it in range(3)], streams=streams, strict=True)
+        step = graphed(
+            lambda x: [torch.ops.test_branches.note(x, it) for it in range(3)], streams=streams, strict=True
+        )
         calls.clear()
         for _ in range(60):
             step(torch.ones(2))

@@ -11,7 +11,7 @@ from support.plans import overlapping, schedules, spoil_plans
 
 from graphsafe import declare_operator, graphed
 from graphsafe.bench.streams import Programs
-from graphsafe.runtime.parallel import branching, driver, quarantine
+from graphsafe.runtime.parallel import branching, budget, driver
 from graphsafe.runtime.parallel.allocations import Allocations
 
 pytestmark = pytest.mark.gpu
@@ -60,7 +60,7 @@ def test_temporaries_inside_operators_are_kept_apart(monkeypatch):
 
 
 def test_memory_that_is_reused_early_orders_its_users(monkeypatch):
-    monkeypatch.setattr(quarantine, "_LIMIT", 0)
+    monkeypatch.setattr(budget, "_LIMIT", 0)
     wrong, step = mistakes(two_slow_branches, vector())
     assert (wrong, ("slowly", "slowly") in overlapping(step)) == (0, False)
 
@@ -142,10 +142,10 @@ def test_a_dependent_launch_never_reads_early_what_is_still_being_written():
     @triton.jit
     def write_late(out, x):
         gdc_launch_dependents()
-        value = tl.load(x + tl.arange(0, 1024))
+        value = delay = tl.load(x + tl.arange(0, 1024))
         for _ in range(2000):
-            value = tl.sin(value) + 1
-        tl.store(out + tl.arange(0, 1024), value)
+            delay = tl.sin(delay)
+        tl.store(out + tl.arange(0, 1024), value + delay)
 
     @triton.jit
     def read_early(out, x):
@@ -205,6 +205,17 @@ def test_edges_that_cuda_refuses_leave_the_serial_graph(monkeypatch):
     spoil_plans(monkeypatch, lambda plan: replace(plan, after=((1,), (0,), *plan.after[2:])), checked=False)
     wrong, step = mistakes(two_slow_branches, vector())
     assert (wrong, step.stats().streams, "failed with status" in step.explain()) == (0, 1, True)
+
+
+def test_edges_that_the_driver_gets_wrong_leave_the_serial_graph(monkeypatch):
+    def function(x):
+        late = slowly(x)
+        return late.sin(), late.cos()
+
+    batches = iter([lambda old: [old], lambda new: [new[:-1]]])
+    monkeypatch.setattr(driver, "_batches", lambda edges: next(batches)(edges))
+    wrong, step = mistakes(function, vector())
+    assert (wrong, step.stats().streams, "other edges" in step.explain()) == (0, 1, True)
 
 
 def test_a_capture_that_runs_out_of_memory_is_tried_again_on_one_stream(monkeypatch):
@@ -311,7 +322,7 @@ def test_a_deep_model_takes_at_most_half_as_much_memory_again(kibibytes, multipl
     assert parallel <= 1.5 * serial
     assert streams > 1
     if kibibytes == 16384:
-        monkeypatch.setattr(quarantine, "_LIMIT", 1000)
+        monkeypatch.setattr(budget, "_LIMIT", 1000)
         assert pool_bytes(function, x, 4)[0] > 1.5 * serial
 
 

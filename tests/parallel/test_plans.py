@@ -86,7 +86,7 @@ def test_plans_have_no_race_and_the_checker_accepts_them(program, streams):
 @settings(max_examples=100)
 @given(programs(), st.integers(2, 5))
 def test_the_checker_catches_every_removed_edge(program, streams):
-    """Strided accesses may get an edge that they did not need. With their gaps filled, every edge is needed."""
+    """Strided accesses may get a spare edge. With their gaps filled, every edge is needed."""
     tasks = program[0]
     filled = [
         it._replace(accesses=tuple(own._replace(run=own.end - own.start, repeats=()) for own in it.accesses))

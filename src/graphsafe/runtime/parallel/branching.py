@@ -19,7 +19,7 @@ from graphsafe.runtime.parallel import driver, wiring
 from graphsafe.runtime.parallel.allocations import Block
 from graphsafe.runtime.parallel.plan import Access, Task
 from graphsafe.runtime.parallel.quarantine import Quarantine
-from graphsafe.runtime.parallel.schedule import Schedule, checked_plan
+from graphsafe.runtime.parallel.schedule import NoPlanError, Schedule, checked_plan
 from graphsafe.runtime.parallel.survey import Survey
 from graphsafe.runtime.parallel.trial import Rewired
 from graphsafe.runtime.tape import Operation, Tape
@@ -103,8 +103,8 @@ class BranchingRecording(CudaRecording):
         self._surveyed.append(_Segment(self._graph, len(self._steps), self._survey, draws))
 
     def _rewire(self, segment: _Segment, schedule: Schedule) -> Rewired | None:
-        if segment.survey.error:
-            raise segment.survey.error
+        if segment.survey.failure:
+            raise NoPlanError(segment.survey.failure)
         graph = segment.graph.raw_cuda_graph()
         nodes, edges = driver.nodes_of(graph), driver.edges_of(graph)
         units = wiring.units_of(nodes, edges, segment.survey.launches, schedule.operations.stop)

@@ -77,10 +77,18 @@ def edges_of(graph: int) -> list[Edge]:
 
 
 def replace_edges(graph: int, old: Sequence[Edge], new: Sequence[Edge]) -> None:
+    """The result is read back, since what was proved of the plan must hold for the graph itself."""
     for name, edges in (("cuGraphRemoveDependencies_v2", old), ("cuGraphAddDependencies_v2", new)):
-        if edges:
-            columns = [(c_uint64 * len(edges))(*column) for column in zip(*edges, strict=True)]
-            _call(name, c_void_p(graph), *columns, c_size_t(len(edges)))
+        for alike in _batches(edges):
+            columns = [(c_uint64 * len(alike))(*column) for column in zip(*alike, strict=True)]
+            _call(name, c_void_p(graph), *columns, c_size_t(len(alike)))
+    if set(edges_of(graph)) != set(new):
+        raise RuntimeError("the driver made other edges than it was given")
+
+
+def _batches(edges: Sequence[Edge]) -> list[list[Edge]]:
+    """Driver 580 gives every edge in a call the data of the first."""
+    return [[*alike] for _, alike in itertools.groupby(edges, lambda edge: edge.data)]
 
 
 def remove_nodes(graph: int) -> None:

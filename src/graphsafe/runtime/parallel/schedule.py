@@ -25,6 +25,10 @@ class NoPlanError(Exception):
     pass
 
 
+def reason_of(error: Exception) -> str:
+    return str(error) if isinstance(error, NoPlanError) else f"planning failed: {first_line(error)}"
+
+
 @dataclass
 class Schedule:
     operations: range
@@ -40,9 +44,8 @@ class Schedule:
 
     def refuse(self, error: Exception) -> None:
         """Whatever went wrong, the serial graph is there to serve."""
-        reason = str(error) if isinstance(error, NoPlanError) else f"planning failed: {first_line(error)}"
         self.plan, self.in_use, self.was_refused = None, False, True
-        self.verdict = f"serial, because {reason}"
+        self.verdict = f"serial, because {reason_of(error)}"
 
 
 def checked_plan(tasks: Sequence[Task], streams: int) -> Plan | None:

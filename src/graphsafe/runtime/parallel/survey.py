@@ -15,6 +15,7 @@ from graphsafe.runtime.parallel.allocations import Allocations, Block
 from graphsafe.runtime.parallel.inspection import run_inspected
 from graphsafe.runtime.parallel.plan import Access, Task
 from graphsafe.runtime.parallel.quarantine import Quarantine
+from graphsafe.runtime.parallel.schedule import reason_of
 from graphsafe.runtime.parallel.tasks import task_of
 from graphsafe.runtime.tape import Operation, Tape
 
@@ -29,20 +30,20 @@ class Launch(NamedTuple):
 
 
 class Survey:
-    """It only watches. If it fails, it keeps the error and stops, and the capture goes on."""
+    """It only watches. If it fails, it keeps the reason and stops, and the capture goes on."""
 
     def __init__(self, device: torch.device, pool: Any, quarantine: Quarantine) -> None:
         self.launches: list[Launch] = []
         self.workspaces: list[
             Block
         ] = []  # Blocks that outlive an operation, and are no tensor that it returns.
-        self.error: Exception | None = None
+        self.failure = ""  # Not the exception, whose frames hold the function's tensors.
         self._device, self._quarantine = device, quarantine
         self._allocations: Allocations | None = None
         try:
             self._allocations = Allocations(device.index, pool)
         except Exception as error:
-            self.error = error
+            self.failure = reason_of(error)
 
     def run(
         self, tape: Tape, operation: Operation, run: Callable[..., Any], args: Sequence[Any], kwargs: Any
@@ -71,7 +72,7 @@ class Survey:
             self._allocations.restart()
 
     def stop(self, error: Exception | None = None) -> None:
-        self.error = self.error or error
+        self.failure = self.failure or (reason_of(error) if error else "")
         self._quarantine.release_all()
         allocations, self._allocations = self._allocations, None
         if allocations:
@@ -91,7 +92,7 @@ class Survey:
         made = {it.data_ptr(): it.nbytes() for it in storages.values() if it.nbytes()}
         temporaries, workspaces = allocations.hidden(made)
         self.workspaces += workspaces
-        quarantine.note_workspaces(sum(block.nbytes for block in workspaces))
+        quarantine.budget.workspace_bytes += sum(block.nbytes for block in workspaces)
         if temporaries:
             allocate = partial(torch.UntypedStorage, device=self._device)
             quarantine.plug(index, [block.nbytes for block in temporaries], allocate)
