@@ -142,7 +142,8 @@ def test_a_dependent_launch_never_reads_early_what_is_still_being_written():
     @triton.jit
     def write_late(out, x):
         gdc_launch_dependents()
-        value = delay = tl.load(x + tl.arange(0, 1024))
+        value = tl.load(x + tl.arange(0, 1024))
+        delay = value
         for _ in range(2000):
             delay = tl.sin(delay)
         tl.store(out + tl.arange(0, 1024), value + delay)

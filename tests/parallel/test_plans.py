@@ -106,12 +106,17 @@ def test_the_checker_accepts_no_plan_with_a_race_whoever_made_it(program, chance
     tasks, count = program[0], len(program[0])
     good = make_plan(tasks, count)
     after = [{*(it for it in own if chance.random() < 0.9)} for own in good.after]
-    alone = [it for it in range(count) if [sum(e in own for own in after) for e in after[it]] == [1]]
+    alone = [
+        it for it in range(count) if [good.stream[earlier] for earlier in after[it]] == [good.stream[it]]
+    ]
     dependent = frozenset(it for it in alone if tasks[it].may_be_dependent)
     joined = tuple(it for it in range(count) if not any(it in own for own in after))
-    plan = Plan(tuple(range(count)), tuple(map(tuple, after)), joined, dependent)
+    plan = Plan(good.stream, tuple(map(tuple, after)), joined, dependent)
     if races(*program, plan):
-        assert find_flaw(tasks, plan, count)
+        assert find_flaw(tasks, plan, count).reason in (
+            "two tasks race for the same memory",
+            "work overlaps a barrier",
+        )
 
 
 @pytest.mark.parametrize(
@@ -148,16 +153,16 @@ def test_a_fork_that_is_not_joined_is_rejected():
     assert find_flaw(tasks, Plan((0, 1), ((), ()), (0,)), 2) == ("a fork is never joined", (1,))
 
 
-def test_launches_are_dependent_only_between_forks_and_joins():
+def test_the_first_launch_after_a_fork_or_a_join_is_ordinary():
     def step(writes, *reads):
         return Task((block(writes, True), *map(block, reads)), may_be_dependent=True)
 
     tasks = [step(0), step(1, 0), step(2, 1), step(3, 2), step(4, 1), step(5, 4), step(6, 3, 5), step(7, 6)]
     plan = make_plan(tasks, 2)
-    assert plan.dependent == {1, 3, 5, 7}
-    for task in (2, 4, 6):
+    assert (plan.stream, plan.dependent) == ((0, 0, 0, 0, 1, 1, 1, 1), {1, 2, 3, 5, 7})
+    for task in (4, 6):
         flaw = find_flaw(tasks, dataclasses.replace(plan, dependent=plan.dependent | {task}), 2)
-        assert flaw.reason == "a dependent launch follows a fork or a join"
+        assert flaw.reason == "the first launch after a fork or a join is dependent"
 
 
 def test_an_early_read_waits_for_its_writer_however_far_up_the_chain():

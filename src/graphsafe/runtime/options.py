@@ -10,7 +10,7 @@ from typing import Any
 from graphsafe.errors import InputError, brief, require_choice, require_flag, require_integer
 from graphsafe.runtime.buckets import Bucket
 
-AUTO_STREAMS, _MAX_STREAMS = 4, 64
+AUTO_STREAMS, _MAX_STREAMS = 8, 64
 _OVERRIDES = ("off", "strict", "verify")
 # `os.environ.get` costs a microsecond when the variable is not set. This dictionary lies behind it.
 _ENVIRONMENT, _VARIABLE = getattr(os.environ, "_data", os.environ), os.environ.encodekey("GRAPHSAFE")

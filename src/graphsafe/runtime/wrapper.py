@@ -179,7 +179,7 @@ def graphed(*function: Any, **options: Any) -> Any:
     static: names or positions of arguments whose tensors are used in place instead of being copied.
     data: names or positions of numbers that go to the device, so that all their values share a graph.
     buckets: a `Bucket` for each dimension that varies; calls are padded to its sizes.
-    streams: how many independent operations may run at once. "auto" times 4 against 1, and keeps the faster.
+    streams: how many independent operations may run at once. "auto" times 8 against 1, and keeps the faster.
     borrow: return the graph's own output tensors, which expire at the next replay.
     frozen: skip the guards on modules, closures and globals until `clear()`.
     max_graphs, max_bytes: bounds on the cache. The default for bytes is a quarter of the GPU, or 4 GiB.

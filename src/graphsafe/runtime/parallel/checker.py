@@ -6,7 +6,7 @@ edges imply, as a set of bits for each event, and then sweeps over the addresses
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from heapq import heappop, heappush
 from typing import NamedTuple
@@ -53,16 +53,14 @@ def _malformed(tasks: Sequence[Task], plan: Plan, streams: int) -> Flaw | None:
         return Flaw("it is a plan for other tasks")
     if not all(0 <= stream < streams for stream in plan.stream):
         return Flaw(f"it uses more than {streams} streams")
-    waited_for = Counter[int]()
     for index, after in enumerate((*plan.after, plan.joined)):
         if not all(0 <= earlier < index for earlier in after):
             return Flaw("a task waits for one that does not come before it")
-        waited_for.update(after)
     for index in plan.dependent:
         if not (0 <= index < len(tasks) and tasks[index].may_be_dependent):
             return Flaw("a task that does not wait by itself is launched early")
-        if [waited_for[earlier] for earlier in plan.after[index]] != [1]:
-            return Flaw("a dependent launch follows a fork or a join", (index,))
+        if [plan.stream[earlier] for earlier in plan.after[index]] != [plan.stream[index]]:
+            return Flaw("the first launch after a fork or a join is dependent", (index,))
     return None
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Collection, Sequence
 
 from graphsafe.runtime.parallel.ledger import Ledger
@@ -66,11 +65,10 @@ class _Planner:
         return next(free, self.tails.index(min(self.tails)))
 
     def dependent_launches(self, tasks: Sequence[Task]) -> frozenset[int]:
-        """Only between forks and joins, and only if what is read early was written before the overlap."""
-        followers = Counter(task for after in self.after for task in after)
+        """Only for a task that waits for no other stream, and whose early reads were written in time."""
         head_of: dict[int, int] = {}  # The ordinary launch with which a run of dependent ones begins.
         for index, (task, after) in enumerate(zip(tasks, self.after, strict=True)):
-            if not task.may_be_dependent or len(after) != 1 or followers[after[0]] != 1:
+            if not task.may_be_dependent or len(after) != 1 or self.stream[after[0]] != self.stream[index]:
                 continue
             head = head_of.get(after[0], after[0])
             _, over = self.fewest_waits(self.after[head])
