@@ -8,7 +8,7 @@ from support.process import run_python
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from graphsafe import LLM
-from graphsafe.kernels.registry import EARLY_READS
+from graphsafe.runtime.declarations import early_reads_of
 
 DEPENDENT = {"_matrix_vector", "_rms_norm", "_finish", "attend_one_token", "store_tokens", "attend_tiles",
              "_scan_chunks", "_choose", "update_one_token", "convolve_tiles", "scan_rows", "choose_experts",
@@ -62,7 +62,7 @@ class EarlyReadChecker(TorchDispatchMode):
         name, result = func.__name__.partition(".")[0], func(*args, **(kwargs or {}))
         named = dict(zip(func._schema.arguments, args, strict=False))
         for parameter, tensor in named.items():
-            if func.namespace == "graphsafe" and parameter.name in EARLY_READS[name] and tensor is not None:
+            if parameter.name in (early_reads_of(func) or ()) and tensor is not None:
                 self.checked += 1
                 if any(tensor.untyped_storage() is other.untyped_storage() for other in self.in_flight):
                     self.races.append(parameter.name)

@@ -8,6 +8,7 @@ import pytest
 import torch
 from support.graphs import assert_same, replays, settle
 from support.plans import overlapping, schedules, spoil_plans
+from support.process import run_code
 
 from graphsafe import declare_operator, graphed
 from graphsafe.bench.streams import Programs
@@ -77,6 +78,34 @@ def test_only_the_products_that_use_the_cublas_workspace_take_turns(monkeypatch)
     assert mistakes(products, long, 200)[0] == 0
     monkeypatch.setattr(branching, "_with_workspaces", lambda unit, _: unit.task)
     assert mistakes(products, long, 200)[0]
+
+
+def test_a_workspace_does_not_order_those_who_had_its_memory_before_it():
+    layer = torch.nn.Linear(1 << 18, 8, device="cuda")
+
+    def function(x):
+        x = torch.stack([x.sin().exp(), x.cos().abs()]).sum(0)
+        return [layer(x.tanh().neg()[None])]
+
+    wrong, step = mistakes(function, torch.randn(1 << 18, device="cuda"))
+    assert (wrong, ("cos", "sin") in overlapping(step)) == (0, True)
+
+
+def test_expandable_segments_get_the_same_plan():
+    code = """
+        import torch
+        from graphsafe import graphed
+
+        def function(x):
+            return [x.T.sort().values, x.cumsum(0).T.sort().values]
+
+        step = graphed(function, streams=4, strict=True)
+        for x in torch.randn(50, 64, 8192, device="cuda"):
+            assert all(map(torch.equal, step(x), function(x)))
+        assert (step.stats().replays, step.stats().streams) == (49, 2), step.explain()
+    """
+    run = run_code(code, env={"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"})
+    assert run.returncode == 0, run.stderr
 
 
 def raw_copies():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import os
 import threading
 import types
 from collections.abc import Callable
@@ -57,6 +58,9 @@ class Accelerator(Opaque):
 
     def explain(self, *, rerun: bool = False) -> str:
         return self._step.explain(rerun=rerun)
+
+    def draw(self, path: str | os.PathLike[str]) -> None:
+        self._step.draw(path)
 
     def clear(self) -> None:
         """Drop the graphs and their copies of the cache."""
@@ -209,7 +213,7 @@ def _without_compiling(kwargs: dict[str, Any], config: Any) -> dict[str, Any]:
 def accelerate(model: Model, **options: Any) -> Model:
     """Have a transformers model's own `generate` replay its decode steps. The options are `graphed`'s.
 
-    It returns the model, whose `graphsafe` attribute has `stats()`, `explain()`, `clear()` and `remove()`.
+    It returns the model, whose `graphsafe` has `stats()`, `explain()`, `draw()`, `clear()` and `remove()`.
     """
     if not isinstance(model, torch.nn.Module) or not isinstance(model, GenerationMixin):
         raise InputError(

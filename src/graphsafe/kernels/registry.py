@@ -12,9 +12,6 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 _LIBRARY = torch.library.Library("graphsafe", "DEF")
 
-# With dependent launch, these arguments are read while earlier kernels still run. Nothing in the same
-# graph may write them unless an ordinary launch lies between that write and this operator.
-EARLY_READS: dict[str, tuple[str, ...]] = {}
 TWINS: dict[str, Callable[..., Any]] = {}
 
 
@@ -25,7 +22,11 @@ def gpu_form(name: str) -> Callable[..., Any]:
 
 
 def operator(*, writes: tuple[str, ...], early_reads: tuple[str, ...] = ()) -> Callable[[Function], Function]:
-    """Define an operator from its twin, whose annotations give the schema."""
+    """Define an operator from its twin, whose annotations give the schema.
+
+    With dependent launch, `early_reads` are read while earlier kernels still run. Nothing in the same step
+    may write them unless an ordinary launch lies between that write and this operator.
+    """
 
     def define(twin: Function) -> Function:
         name = twin.__name__
@@ -34,7 +35,7 @@ def operator(*, writes: tuple[str, ...], early_reads: tuple[str, ...] = ()) -> C
             with torch.cuda.device(first.device):
                 return gpu_form(name)(first, *rest)
 
-        TWINS[name], EARLY_READS[name] = twin, early_reads
+        TWINS[name] = twin
         # Not `custom_op`, whose first call imports the compiler.
         _LIBRARY.define(torch.library.infer_schema(twin, mutates_args=writes, op_name=name))
         _LIBRARY.impl(name, twin, "CompositeExplicitAutograd")

@@ -128,17 +128,17 @@ class BranchingRecording(CudaRecording):
         return Rewired(schedule, parallel, serial, prologue, self._backend.device)
 
 
-def _with_workspaces(unit: wiring.Unit, workspaces: Sequence[Block]) -> Task:
+def _with_workspaces(unit: wiring.Unit, workspaces: Sequence[tuple[int, Block]]) -> Task:
     """A kernel can use a library's workspace only if it is given an address in it."""
     if unit.task.barrier:
         return unit.task
-    used = set()
+    used, existing = set(), [block for made, block in workspaces if made <= unit.label.operation]
     for node in unit.nodes:
         if not driver.is_plain(node):
             return Task(barrier="it launches something other than kernels, copies and fills")
-        given = driver.parameters_of(node) if workspaces else b""
+        given = driver.parameters_of(node) if existing else b""
         words = sorted(struct.unpack(f"{len(given) // 8}Q", given))
-        for block in workspaces:
+        for block in existing:
             if bisect_left(words, block.address) < bisect_left(words, block.address + block.nbytes):
                 used.add(Access.of_block(*block))
     return unit.task._replace(accesses=(*unit.task.accesses, *used))

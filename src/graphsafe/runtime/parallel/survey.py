@@ -34,9 +34,8 @@ class Survey:
 
     def __init__(self, device: torch.device, pool: Any, quarantine: Quarantine) -> None:
         self.launches: list[Launch] = []
-        self.workspaces: list[
-            Block
-        ] = []  # Blocks that outlive an operation, and are no tensor that it returns.
+        # Blocks that outlive an operation and are not among its results, with the operation that made each.
+        self.workspaces: list[tuple[int, Block]] = []
         self.failure = ""  # Not the exception, whose frames hold the function's tensors.
         self._device, self._quarantine = device, quarantine
         self._allocations: Allocations | None = None
@@ -91,7 +90,7 @@ class Survey:
         }
         made = {it.data_ptr(): it.nbytes() for it in storages.values() if it.nbytes()}
         temporaries, workspaces = allocations.hidden(made)
-        self.workspaces += workspaces
+        self.workspaces += [(index, block) for block in workspaces]
         quarantine.budget.workspace_bytes += sum(block.nbytes for block in workspaces)
         if temporaries:
             allocate = partial(torch.UntypedStorage, device=self._device)
