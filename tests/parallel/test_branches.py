@@ -34,7 +34,8 @@ def test_branches_get_as_many_streams_as_they_can_use(device, allowed, used):
 
 def test_a_chain_gets_one_stream(device):
     model = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), torch.nn.BatchNorm2d(4), torch.nn.ReLU())
-    assert planned(model.to(device).eval(), torch.randn(1, 3, 8, 8, device=device)).stats().streams == 1
+    step = planned(model.to(device).eval(), torch.randn(1, 3, 8, 8, device=device))
+    assert (step.stats().streams, "nothing in it can overlap" in step.explain()) == (1, True)
 
 
 @pytest.mark.parametrize(
@@ -205,10 +206,30 @@ def declared(x: torch.Tensor) -> torch.Tensor:
     return x + bool(x.data_ptr())
 
 
+@torch.library.custom_op("test_branches::lying", mutates_args=())
+def lying(x: torch.Tensor) -> torch.Tensor:
+    return x.mul_(1) + 1
+
+
+@torch.library.custom_op("test_branches::aliasing", mutates_args=())
+def aliasing(x: torch.Tensor) -> torch.Tensor:
+    return x.new_empty(0).set_(x.untyped_storage()) + 1
+
+
 declare_operator(declared)
+LIBRARY = torch.library.Library("test_branches", "FRAGMENT")
+LIBRARY.define("selecting(Tensor x, *, Device device) -> Tensor")
+LIBRARY.impl("selecting", lambda x, device: x + 1, "BackendSelect")
 
 
-@pytest.mark.parametrize(("operator", "overlaps"), [(pure, True), (raw, False), (declared, True)])
+def selecting(x):
+    return torch.ops.test_branches.selecting(x, device=x.device)
+
+
+@pytest.mark.parametrize(
+    ("operator", "overlaps"),
+    [(pure, True), (declared, True), (raw, False), (lying, False), (aliasing, False), (selecting, False)],
+)
 def test_a_custom_operator_overlaps_others_only_if_it_is_seen_through_or_declared(device, operator, overlaps):
     assert bool(overlaps_in(lambda x: (operator(x), x.cos()), device)) == overlaps
 
@@ -293,10 +314,27 @@ def test_a_planner_that_fails_leaves_the_serial_graph(device, monkeypatch):
     assert planned(three_branches, x).stats().streams == 3
 
 
-def test_a_segment_that_is_too_long_to_check_stays_serial(device, monkeypatch):
-    monkeypatch.setattr(schedule, "MAX_TASKS", 5)
-    step = planned(three_branches, torch.randn(8, device=device))
-    assert (step.stats().streams, "more than 5 operations" in step.explain()) == (1, True)
+def test_regular_joins_cut_a_long_segment_into_stretches(device, monkeypatch):
+    monkeypatch.setattr(schedule, "_STRETCH", 3)
+    found = overlaps_in(lambda x: (x.sin(), x.cos(), x.neg(), x.exp(), x.tanh()), device)
+    assert found == {("cos", "sin"), ("exp", "tanh")}
+
+
+def test_a_declared_operator_keeps_its_draws_in_order(device):
+    @torch.library.custom_op(f"test_branches::noise_on_{device}", mutates_args=())
+    def noise(x: torch.Tensor) -> torch.Tensor:
+        return torch.rand_like(x)
+
+    def function(x):
+        return noise(x), noise(x), torch.rand_like(x)
+
+    def history(run):
+        torch.manual_seed(1)
+        return [run(torch.ones(8, device=device)) for _ in range(20)]
+
+    declare_operator(noise)
+    assert_same(history(step := graphed(function, streams=4, strict=True)), history(function))
+    assert replays(step) == 19
 
 
 def test_one_stream_loads_none_of_this(device):

@@ -10,10 +10,11 @@ from support.graphs import assert_same, replays, settle
 from support.plans import overlapping, schedules, spoil_plans
 from support.process import run_code
 
-from graphsafe import declare_operator, graphed
+from graphsafe import declare_operator, eager, graphed
 from graphsafe.bench.streams import Programs
 from graphsafe.runtime.parallel import branching, budget, driver
 from graphsafe.runtime.parallel.allocations import Allocations
+from graphsafe.runtime.parallel.survey import Survey
 
 pytestmark = pytest.mark.gpu
 MICROSECOND = 2000  # In cycles of the device, roughly.
@@ -144,6 +145,23 @@ def test_a_raw_launch_is_a_barrier_even_if_python_shows_nothing_of_it(kind, monk
     assert mistakes(function, source)[0]
 
 
+def test_a_launch_that_python_shows_nothing_of_makes_its_operator_a_barrier(monkeypatch):
+    source, target, launches = raw_copies()
+
+    @torch.library.custom_op("test_on_cuda::hiding", mutates_args=())
+    def hiding(x: torch.Tensor) -> torch.Tensor:
+        launches["driver"]()
+        return x.neg()
+
+    def function(x):
+        source.copy_(slowly(x))
+        return hiding(x), target.exp()
+
+    assert not mistakes(function, source)[0]
+    monkeypatch.setattr(Survey, "_launched", lambda self: None)
+    assert mistakes(function, source)[0]
+
+
 def test_streams_that_the_function_forks_keep_their_edges():
     side = torch.cuda.Stream()
 
@@ -253,10 +271,10 @@ def test_a_capture_that_runs_out_of_memory_is_tried_again_on_one_stream(monkeypa
         raise torch.OutOfMemoryError("no room")
 
     monkeypatch.setattr(branching.BranchingRecording, "run", fail)
-    step, x = graphed(two_slow_branches, streams=4), vector()
+    step, x = graphed(two_slow_branches, streams=4, strict=True), vector()
     for _ in range(5):
         assert_same(step(x), two_slow_branches(x))
-    assert (replays(step), step.stats().streams, "its first capture failed" in step.explain()) == (3, 1, True)
+    assert (replays(step), step.stats().streams, "ran out of memory" in step.explain()) == (3, 1, True)
     assert not torch._C._cuda_isHistoryEnabled()
 
 
@@ -354,6 +372,20 @@ def test_a_deep_model_takes_at_most_half_as_much_memory_again(kibibytes, multipl
     if kibibytes == 16384:
         monkeypatch.setattr(budget, "_LIMIT", 1000)
         assert pool_bytes(function, x, 4)[0] > 1.5 * serial
+
+
+def test_many_segments_do_not_raise_the_limit_on_memory():
+    weight, x = torch.randn(256, 256, device="cuda") / 16, torch.randn(16384, 256, device="cuda")
+    section = eager(lambda: None)
+
+    def function(x):
+        for _ in range(12):
+            x = torch.cat([((x @ weight).sin() * it).tanh().abs()[:, :64].clone() for it in range(4)], 1)
+            section()
+        return x
+
+    (serial, _), (parallel, streams) = pool_bytes(function, x, 1), pool_bytes(function, x, 4)
+    assert (parallel <= 1.5 * serial, streams > 1) == (True, True), (serial, parallel)
 
 
 @pytest.mark.parametrize("batch", [1, 8])

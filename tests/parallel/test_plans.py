@@ -109,7 +109,7 @@ def test_the_checker_accepts_no_plan_with_a_race_whoever_made_it(program, chance
     alone = [
         it for it in range(count) if [good.stream[earlier] for earlier in after[it]] == [good.stream[it]]
     ]
-    dependent = frozenset(it for it in alone if tasks[it].may_be_dependent)
+    dependent = frozenset(it for it in alone if tasks[it].may_be_dependent and not tasks[it].barrier)
     joined = tuple(it for it in range(count) if not any(it in own for own in after))
     plan = Plan(good.stream, tuple(map(tuple, after)), joined, dependent)
     if races(*program, plan):

@@ -160,10 +160,14 @@ def _calls(name: str, program: Program, device: torch.device, repeats: int) -> C
 def _planning(operations: int, device: torch.device, repeats: int) -> Comparison:
     """The call that captures. All that it takes beyond the serial one is the price of planning."""
 
-    def diamonds(x: torch.Tensor) -> torch.Tensor:
-        for _ in range(operations // 5):
-            x = x.sin() * x.cos() + x.tanh()
-        return x
+    weights = [torch.rand(64, device=device) for _ in range(operations // 5)]
+
+    def diamonds(x: torch.Tensor) -> list[torch.Tensor]:
+        kept = []
+        for weight in weights:
+            x = x.sin() * x.cos() + x * weight
+            kept.append(x)
+        return kept
 
     def capture(streams: int | str) -> tuple[float, int, int]:
         step, x = graphed(diamonds, streams=streams, strict=True), torch.randn(64, device=device)

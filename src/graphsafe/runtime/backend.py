@@ -24,6 +24,7 @@ class Recording(Protocol):
     """One open capture. It ends in `finish` or `abandon`, and then `close`."""
 
     executes: bool  # Whether operators really run while they are recorded.
+    holds_memory: bool = False  # Whether it may need more than a serial graph would.
 
     def receives_work(self) -> bool:
         """False if the next operator would go somewhere other than this recording."""

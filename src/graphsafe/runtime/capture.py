@@ -41,6 +41,7 @@ class Capture:
     ) -> None:
         self._function, self._home, self._call, self._state = function, home, call, state
         self._variant, self._trace = variant, variant.trace
+        self.held_memory = False
 
     def run(self, backend: Backend, loans: Loans | None, streams: int | str) -> Outcome:
         call, trace = self._call, self._trace
@@ -61,11 +62,13 @@ class Capture:
         return Outcome(self._function(*call.args, **call.kwargs), failure=failure)
 
     def _begin(self, backend: Backend, generators: list[torch.Generator], streams: int | str) -> Recording:
-        if streams == 1 or self._variant.failed_captures:  # The memory that branches need may be to blame.
+        if streams == 1 or self._variant.stays_serial:
             return backend.begin(generators)
         from graphsafe.runtime import parallel
 
-        return parallel.begin(backend, generators, self._trace, streams)
+        recording = parallel.begin(backend, generators, self._trace, streams)
+        self.held_memory = recording.holds_memory
+        return recording
 
     def _save_exposed(self) -> Journal:
         """Native code that launches on a stream of its own really runs during a capture."""

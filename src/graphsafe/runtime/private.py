@@ -134,8 +134,10 @@ def overloads_of(operator: object) -> list[Operator]:
     return [operator] if isinstance(operator, Operator) else []
 
 
-def kernel_of(operator: Operator, tensors: Sequence[torch.Tensor]) -> Callable[..., Any]:
-    """What runs the operator on these tensors' device. A mode hears only of the operators inside it."""
+def kernel_of(operator: Operator, tensors: Sequence[torch.Tensor]) -> Callable[..., Any] | None:
+    """What runs the operator on these tensors, if they decide that. A mode hears only what is inside it."""
+    if not tensors or _C._dispatch_has_kernel_for_dispatch_key(operator.name(), "BackendSelect"):
+        return None
     device = next((it.device for it in tensors if not it.is_cpu), tensors[0].device)
     key = getattr(_C.DispatchKey, _C._dispatch_key_for_device(device.type))
     return functools.partial(operator.redispatch, _C.DispatchKeySet(key))

@@ -6,6 +6,7 @@ from dataclasses import dataclass, fields
 
 from graphsafe.errors import HazardError
 
+INDIVISIBLE = "nothing in it can overlap"
 _IN_A_SECTION = "move that part into an @eager function"
 _REMEDIES = {
     "H1": f"keep the value on the device (torch.where, for a branch or mask), or {_IN_A_SECTION}",

@@ -282,7 +282,10 @@ class Router:
             raise
         if failure:
             self.eager_calls += 1
-            self._after_failure(variant, call, failure)
+            if failure.hazard == "H28" and capture.held_memory:
+                variant.stays_serial = True  # The next call captures again, and `explain` says why.
+            else:
+                self._after_failure(variant, call, failure)
             return result
         self.captures += 1
         self.replays += 1

@@ -14,7 +14,7 @@ from graphsafe.runtime.call import Call
 from graphsafe.runtime.graph import Graph
 from graphsafe.runtime.guards import Snapshot
 from graphsafe.runtime.memory import overlaps, storage_address
-from graphsafe.runtime.report import Fallback
+from graphsafe.runtime.report import INDIVISIBLE, Fallback
 from graphsafe.runtime.trace import Trace
 
 
@@ -33,6 +33,7 @@ class Variant:
         self.graph: Graph | None = None
         self.blocker: Fallback | None = trace.blockers[0] if trace.blockers else None
         self.failed_captures = self.replays = self.last_used = 0
+        self.stays_serial = False
         self._warm_threads = {threading.get_ident()}
         self._frozen = frozen
         self._guard = (
@@ -57,14 +58,14 @@ class Variant:
         """The state, and the arguments used in place, that its operators write."""
         return [storage for at, storage in self.storages.items() if at in self.trace.written]
 
-    def streams_verdict(self) -> str | None:
-        """What became of the plan of its chief segment. None if no segment has branches."""
-        if self.failed_captures:
-            return "serial, because its first capture failed"
+    def streams_verdict(self) -> str:
+        """What became of the plan of its chief segment."""
         schedules = self.graph.executable.schedules if self.graph else ()
-        notable = [it for it in schedules if it.plan or it.was_refused]
-        chief = max(notable, key=lambda it: (it.streams, it.was_refused, len(it.operations)), default=None)
-        return chief.verdict if chief else None
+        if schedules:
+            return max(schedules, key=lambda it: it.importance).verdict
+        return (
+            "serial, because its capture ran out of memory with streams" if self.stays_serial else INDIVISIBLE
+        )
 
     def _uncopyable(self, call: Call) -> set[int]:
         """Static arguments, those whose copy would miss or hide a write to state, and their aliases."""

@@ -114,8 +114,9 @@ class Graphed(Transparent):
                 self._router, self._options.verify_bytes, rerun=False if self._running else rerun
             )
             latest = self._router.cache.latest
-            verdict = latest.streams_verdict() if latest and self._options.streams != 1 else None
-            streams = f"{latest.graph.streams} ({verdict})" if latest and latest.graph and verdict else None
+            streams = None
+            if latest and latest.graph and self._options.streams != 1:
+                streams = f"{latest.graph.streams} ({latest.streams_verdict()})"
             return report.explain(self._name, self._router.stats(), gain, streams)
 
     def draw(self, path: str | os.PathLike[str]) -> None:

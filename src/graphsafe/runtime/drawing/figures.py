@@ -8,7 +8,7 @@ from itertools import pairwise
 
 from graphsafe.runtime.drawing.outline import Segment
 
-ROW_HEIGHT, _STREAM_WIDTH = 22, 22
+ROW_HEIGHT, _MOST_STREAM_WIDTH, _RAILS_WIDTH = 22, 22, 320
 _WIDTH, _LEAST_UNIT, _MOST_UNIT, _BAR, _BAND_GAP = 1120, 7, 28, 9, 10
 
 
@@ -43,20 +43,21 @@ def overview(segment: Segment, critical: Sequence[int], anchor: str) -> str:
 def rails(segment: Segment, critical: Sequence[int]) -> str:
     """A dot for each row in its stream's column, and a line for each wait."""
     plan, on_path, along_path = segment.plan, set(critical), set(pairwise(critical))
+    width = min(_MOST_STREAM_WIDTH, _RAILS_WIDTH // plan.streams)
     points = [
-        (stream * _STREAM_WIDTH + _STREAM_WIDTH // 2, row * ROW_HEIGHT + ROW_HEIGHT // 2)
+        (stream * width + width // 2, row * ROW_HEIGHT + ROW_HEIGHT // 2)
         for row, stream in enumerate(plan.stream)
     ]
     lines: dict[bool, list[str]] = {False: [], True: []}
     for index, after in enumerate(plan.after):
         for earlier in after:
-            lines[(earlier, index) in along_path].append(_line(points[earlier], points[index]))
+            lines[(earlier, index) in along_path].append(_line(points[earlier], points[index], width))
     dots = (
-        f'<circle class="{_kind(segment, index, on_path)}" cx="{x}" cy="{y}" r="4"/>'
+        f'<circle class="{_kind(segment, index, on_path)}" cx="{x}" cy="{y}" r="{min(4, width // 2)}"/>'
         for index, (x, y) in enumerate(points)
     )
     return (
-        f'<svg class="rails" width="{plan.streams * _STREAM_WIDTH}" height="{len(points) * ROW_HEIGHT}" '
+        f'<svg class="rails" width="{plan.streams * width}" height="{len(points) * ROW_HEIGHT}" '
         f'aria-hidden="true"><path class="wait" d="{"".join(lines[False])}"/>'
         f'<path class="wait on-path" d="{"".join(lines[True])}"/>{"".join(dots)}</svg>'
     )
@@ -66,10 +67,10 @@ def _kind(segment: Segment, index: int, on_path: set[int]) -> str:
     return "barrier" if segment.rows[index].barrier else "critical" if index in on_path else "beside"
 
 
-def _line(source: tuple[int, int], target: tuple[int, int]) -> str:
+def _line(source: tuple[int, int], target: tuple[int, int], width: int) -> str:
     """Between two streams it runs in the gap beside the target's, so that it crosses no dot."""
     (x, y), (to_x, to_y), half = source, target, ROW_HEIGHT // 2
     if x == to_x:
         return f"M{x} {y}V{to_y}"
-    gap = to_x + (_STREAM_WIDTH if x > to_x else -_STREAM_WIDTH) // 2
+    gap = to_x + (width if x > to_x else -width) // 2
     return f"M{x} {y}L{gap} {y + half}V{to_y - half}L{to_x} {to_y}"

@@ -11,9 +11,9 @@ import torch
 from graphsafe.errors import brief
 from graphsafe.runtime.memory import Layout
 from graphsafe.runtime.parallel.plan import Plan
-from graphsafe.runtime.parallel.schedule import INDIVISIBLE, Label, Schedule
+from graphsafe.runtime.parallel.schedule import Label, Schedule
 from graphsafe.runtime.parallel.tasks import does_work
-from graphsafe.runtime.report import GraphStats
+from graphsafe.runtime.report import INDIVISIBLE, GraphStats
 from graphsafe.runtime.router import Router
 from graphsafe.runtime.section import Section
 from graphsafe.runtime.source import Location
@@ -71,14 +71,14 @@ def outline_of(name: str, router: Router, streams: int | str) -> Outline:
 
 
 def _graph(variant: Variant, streams: int | str) -> GraphOutline:
-    verdict = variant.streams_verdict() if variant.failed_captures else None
-    unplanned = "serial, as asked" if streams == 1 else verdict or INDIVISIBLE
+    verdict = variant.streams_verdict() if variant.stays_serial else INDIVISIBLE
+    unplanned = "serial, as asked" if streams == 1 else verdict
     assert variant.graph is not None
     trace, call = variant.trace, variant.graph.inputs.captured
-    schedules = {schedule.operations: schedule for schedule in variant.graph.executable.schedules}
+    schedules = {schedule.operations.start: schedule for schedule in variant.graph.executable.schedules}
     parts: list[Segment | Row] = []
     for operations in segments_of(trace.operations, trace.on_host):
-        segment = _segment(trace, schedules.get(operations) or Schedule(operations, verdict=unplanned))
+        segment = _segment(trace, schedules.get(operations.start) or Schedule(operations, verdict=unplanned))
         parts += [segment] if segment.rows else []
         if operations.stop < len(trace.operations):
             is_section = isinstance(trace.operations[operations.stop].operator, Section)
@@ -112,7 +112,7 @@ def _row(trace: Trace, label: Label) -> Row:
     operation = trace.operations[label.operation]
     results = [*(place for _, place in operation.made), *(it for it in operation.places() if it.written)]
     name = str(operation.operator).removeprefix("aten.").removesuffix(".default")
-    result = _layout(results[0].layout) if results else ""
+    result = _layout(results[0].layout) if results and 0 not in results[0].layout.shape else ""
     return Row(name, result, operation.location, label.barrier, label.launches)
 
 

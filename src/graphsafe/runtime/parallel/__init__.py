@@ -13,6 +13,7 @@ from graphsafe.runtime.parallel import planner
 from graphsafe.runtime.parallel.branching import BranchingRecording
 from graphsafe.runtime.parallel.plan import Plan
 from graphsafe.runtime.parallel.quarantine import Quarantine
+from graphsafe.runtime.parallel.schedule import with_regular_joins
 from graphsafe.runtime.parallel.shuffling import ShufflingRecording
 from graphsafe.runtime.parallel.tasks import logical_tasks
 from graphsafe.runtime.trace import Trace
@@ -38,5 +39,5 @@ def _quarantine_for(trace: Trace, streams: int) -> Quarantine | None:
     """None if the trace would be one chain even if it reused no memory."""
     on_device = (index for index, operation in enumerate(trace.operations) if not operation.constant)
     tasks = logical_tasks(trace.operations, on_device, trace.addresses, barriers=trace.on_host)
-    ideal = planner.make_plan([*tasks.values()], streams)
+    ideal = planner.make_plan(with_regular_joins(tasks.values()), streams)
     return None if ideal.streams == 1 else Quarantine(trace.operations, [*tasks], ideal)

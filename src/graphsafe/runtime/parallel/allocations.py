@@ -21,10 +21,10 @@ class Allocations:
         if private.records_memory_history():
             raise NoPlanError("the allocator's history, which shows temporaries, is being recorded by others")
         self._device, self._pool = device, pool
-        self.restart()
+        self._at_start = self._explained = 0
 
     def restart(self) -> None:
-        """Disregard all so far."""
+        """Begin to record, and disregard all so far."""
         private.restart_memory_history()
         self._at_start = self._explained = private.allocation_count(self._device)
 

@@ -9,7 +9,6 @@ from __future__ import annotations
 import struct
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -28,12 +27,15 @@ from graphsafe.runtime.trace import Trace, segments_of
 
 class _Segment(NamedTuple):
     graph: torch.cuda.CUDAGraph
+    first_operation: int
     step: int
     survey: Survey
     draws: bool
 
 
 class BranchingRecording(CudaRecording):
+    holds_memory = True
+
     def __init__(
         self,
         backend: CudaBackend,
@@ -45,14 +47,13 @@ class BranchingRecording(CudaRecording):
         timed: bool,
     ) -> None:
         self._trace, self._quarantine, self._streams, self._timed = trace, quarantine, streams, timed
-        self._survey: Survey | None = None
+        self._survey = Survey(backend.device, quarantine)
         self._surveyed: list[_Segment] = []
         super().__init__(backend, generators)
 
     def run(
         self, tape: Tape, operation: Operation, run: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
-        assert self._survey is not None
         result = self._survey.run(tape, operation, run, args, kwargs)
         if len(tape.operations) + 1 == len(self._trace.operations):
             self._quarantine.release_all()  # What is still alive after this was kept by the function.
@@ -60,37 +61,42 @@ class BranchingRecording(CudaRecording):
 
     def insert(self, step: Step, first_time: Step, tape: Tape) -> None:
         super().insert(step, first_time, tape)
-        assert self._survey is not None
         self._survey.disregard_allocations()  # They are the step's results, which the tape knows.
 
     def finish(self, tape: Tape) -> CudaGraph:
         self._close_segment()
-        ranges = segments_of(self._trace.operations, self._trace.on_host)
+        self._mark_done(tape)  # Whatever fails from here on, the call's work must not be done again.
+        ranges = {it.start: it for it in segments_of(self._trace.operations, self._trace.on_host)}
         schedules = []
         for segment in self._surveyed:
-            launches = segment.survey.launches
-            schedule = Schedule(
-                next((it for it in ranges if launches and launches[0].operation in it), range(0))
-            )
+            schedule = Schedule(ranges[segment.first_operation])
             try:
-                if rewired := self._rewire(segment, schedule):
-                    self._steps[segment.step] = rewired.replay
-                    self._held.append(rewired)
+                rewired = self._rewire(segment, schedule)
             except Exception as error:
+                rewired = None
                 schedule.refuse(error)
+            if rewired:
+                # Emptied, torch's graph still owns the memory, and its replay still advances the generators.
+                segment.graph.instantiate()
+                self._steps[segment.step] = rewired.replay
+                self._held.append(rewired)
             schedules.append(schedule)
         return self._graph_of_segments(schedules)
 
     def resume(self) -> None:
         super().resume()
-        self._survey = Survey(self._backend.device, self._backend.pool, self._quarantine)
+        self._survey = Survey(self._backend.device, self._quarantine)
+        self._survey.start(self._backend.pool)
+
+    def close(self) -> None:
+        self._survey.stop()
+        super().close()
 
     def _new_graph(self) -> torch.cuda.CUDAGraph:
         return torch.cuda.CUDAGraph(keep_graph=True)
 
     def _end(self) -> None:
-        if self._survey:
-            self._survey.stop()
+        self._survey.stop()
         super()._end()
         self._graph.instantiate()
 
@@ -98,9 +104,8 @@ class BranchingRecording(CudaRecording):
         generators = [torch.cuda.default_generators[self._backend.device.index], *self._generators]
         offsets = [it.get_offset() for it in generators]
         super()._replay_first()
-        assert self._survey is not None
         draws = offsets != [it.get_offset() for it in generators]
-        self._surveyed.append(_Segment(self._graph, len(self._steps), self._survey, draws))
+        self._surveyed.append(_Segment(self._graph, self._done, len(self._steps), self._survey, draws))
 
     def _rewire(self, segment: _Segment, schedule: Schedule) -> Rewired | None:
         if segment.survey.failure:
@@ -114,16 +119,14 @@ class BranchingRecording(CudaRecording):
         ]
         plan = schedule.plan = checked_plan(tasks, self._streams)
         if plan is None:
+            schedule.verdict += " within the limit on memory"
             return None
         serial = driver.Instance(graph) if self._timed else None
         ahead = (node for index in plan.dependent for node in units[plan.after[index][0]].exits)
         kernels = set(filter(driver.is_kernel, ahead))
         driver.replace_edges(graph, edges, wiring.planned_edges(units, edges, plan, kernels))
         parallel = driver.Instance(graph)
-        # Emptied, torch's graph still owns the memory, and its replay still advances the generators.
         driver.remove_nodes(graph)
-        with suppress(RuntimeError):
-            segment.graph.instantiate()
         prologue = segment.graph.replay if segment.draws else None
         return Rewired(schedule, parallel, serial, prologue, self._backend.device)
 

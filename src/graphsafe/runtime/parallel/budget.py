@@ -35,7 +35,7 @@ class Budget:
     """Pools never shrink, so each counts at the most that it ever held."""
 
     def __init__(self) -> None:
-        self.workspace_bytes = 0  # Both graphs have these.
+        self._workspace_bytes = 0
         self._serial = self._parallel = NOTHING
         self._shares_segments = self._has_own_segments = False  # The kinds of block in the large pool.
 
@@ -54,17 +54,21 @@ class Budget:
         """At some moment both graphs need the one, and the parallel graph holds the other too."""
         self._serial, self._parallel = self._serial.at_least(needed), self._parallel.at_least(needed + held)
 
+    def note_workspaces(self, nbytes: int) -> None:
+        """Those of one segment, which both graphs have. The next segment makes its own in the same memory."""
+        self._workspace_bytes = max(self._workspace_bytes, nbytes)
+
     def allows(self, wanted: Size) -> bool:
         serial, most = self._serial, self._parallel.at_least(wanted)
         small = _round_up(serial.small, _SMALL_SEGMENT)
         large = serial.large if self._has_own_segments else _round_up(serial.large, _LARGE_SEGMENT)
-        limit = _LIMIT * (small + large + self.workspace_bytes)
+        limit = _LIMIT * (small + large + self._workspace_bytes)
         if most.small > serial.small:
             small = _round_up(int(most.small / _PACKING), _SMALL_SEGMENT)
         if most.large > serial.large:
             packed = _round_up(int(most.large / _PACKING), _LARGE_SEGMENT)
             large = packed if self._shares_segments else most.large
-        return small + large + self.workspace_bytes <= limit
+        return small + large + self._workspace_bytes <= limit
 
 
 def _round_up(nbytes: int, unit: int) -> int:

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from heapq import heappop, heappush
+from itertools import pairwise
 from typing import NamedTuple
 
 from graphsafe.runtime.parallel.plan import Access, Plan, Task
@@ -28,20 +29,27 @@ class _Event(NamedTuple):
 
 
 def find_flaw(tasks: Sequence[Task], plan: Plan, streams: int) -> Flaw | None:
+    """A barrier must be ordered with all around it, so the stretches between barriers are proved apart."""
     if flaw := _malformed(tasks, plan, streams):
         return flaw
-    events, work_of = _events(tasks, plan)
+    barriers = (index for index, task in enumerate(tasks) if task.barrier)
+    stretches = (range(first, last + 1) for first, last in pairwise([0, *barriers, len(tasks)]))
+    return next(filter(None, (_flaw_among(stretch, tasks, plan) for stretch in stretches)), None)
+
+
+def _flaw_among(stretch: range, tasks: Sequence[Task], plan: Plan) -> Flaw | None:
+    events, work_of = _events(stretch, tasks, plan)
     ordered = _ordered_with(events)
     everything, last_on = (1 << len(events)) - 1, dict[int, int]()
-    for index, task in enumerate(tasks):
-        known = ordered[work_of[index]]
-        if not known >> (len(events) - 1):
-            return Flaw("a fork is never joined", (index,))
-        if task.barrier and known != everything:
-            return Flaw("work overlaps a barrier", (index, events[next(_bits(everything ^ known))].task))
+    for index, work in work_of.items():
+        if (index == len(tasks) or tasks[index].barrier) and ordered[work] != everything:
+            loose = events[next(_bits(everything ^ ordered[work]))].task
+            return Flaw(
+                "a fork is never joined" if index == len(tasks) else "work overlaps a barrier", (loose,)
+            )
     if race := _race(events, ordered):
         return Flaw("two tasks race for the same memory", tuple(sorted(events[it].task for it in race)))
-    for index, stream in enumerate(plan.stream):
+    for index, stream in zip(stretch, plan.stream[stretch.start : stretch.stop], strict=False):
         previous, last_on[stream] = last_on.get(stream, index), index
         if not ordered[work_of[index]] >> work_of[previous] & 1:
             return Flaw("two tasks of one stream overlap", (previous, index))
@@ -57,26 +65,27 @@ def _malformed(tasks: Sequence[Task], plan: Plan, streams: int) -> Flaw | None:
         if not all(0 <= earlier < index for earlier in after):
             return Flaw("a task waits for one that does not come before it")
     for index in plan.dependent:
-        if not (0 <= index < len(tasks) and tasks[index].may_be_dependent):
+        if not (0 <= index < len(tasks) and tasks[index].may_be_dependent) or tasks[index].barrier:
             return Flaw("a task that does not wait by itself is launched early")
         if [plan.stream[earlier] for earlier in plan.after[index]] != [plan.stream[index]]:
             return Flaw("the first launch after a fork or a join is dependent", (index,))
     return None
 
 
-def _events(tasks: Sequence[Task], plan: Plan) -> tuple[list[_Event], list[int]]:
-    """The last event is the return to the caller. Also, for each task, the event that is its work."""
-    events, work_of, starts_after = list[_Event](), list[int](), list[Sequence[int]]()
-    for index, task in enumerate(tasks):
-        after = [work_of[earlier] for earlier in plan.after[index]]
+def _events(stretch: range, tasks: Sequence[Task], plan: Plan) -> tuple[list[_Event], dict[int, int]]:
+    """Also, for each task, the event that is its work. After the last task comes the return to the caller."""
+    events, work_of, starts_after = list[_Event](), dict[int, int](), dict[int, Sequence[int]]()
+    for index in stretch:
+        task, waits = (tasks[index], plan.after[index]) if index < len(tasks) else (Task(), plan.joined)
+        after = [work_of[earlier] for earlier in waits if earlier in stretch]
         dependent = index in plan.dependent
-        starts_after.append(starts_after[plan.after[index][0]] if dependent else tuple(after))
+        starts_after[index] = starts_after.get(waits[0], ()) if dependent else tuple(after)
         if dependent and task.early_reads:
             after.append(len(events))
             events.append(_Event(index, starts_after[index], task.early_reads))
-        work_of.append(len(events))
+        work_of[index] = len(events)
         events.append(_Event(index, after, (*task.accesses, *task.early_reads)))
-    return [*events, _Event(len(tasks), [work_of[it] for it in plan.joined], ())], work_of
+    return events, work_of
 
 
 def _ordered_with(events: Sequence[_Event]) -> list[int]:

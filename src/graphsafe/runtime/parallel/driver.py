@@ -17,6 +17,7 @@ FULL, DEPENDENT = 0, 0x10001  # An edge's data: ordinary, or a programmatic laun
 _KERNEL, _MEMCPY, _MEMSET, _EMPTY = 0, 1, 2, 5
 _COPY_BYTES = 200  # CUDA_MEMCPY3D, which is larger than a memset's parameters.
 _NO_SUCH_VALUE = 1
+_NODE_PRIORITIES = 8  # As torch instantiates its graphs.
 _BUFFER, _BUFFER_SIZE = 1, 2  # Keys in a launch's `extra`.
 
 
@@ -150,7 +151,7 @@ class Instance:
 
     def __init__(self, graph: int) -> None:
         self._handle, self._library = c_void_p(), _library()
-        _call("cuGraphInstantiateWithFlags", byref(self._handle), c_void_p(graph), c_uint64(0))
+        _call("cuGraphInstantiateWithFlags", byref(self._handle), c_void_p(graph), c_uint64(_NODE_PRIORITIES))
 
     def try_launch(self, stream: int) -> bool:
         return not self._library.cuGraphLaunch(self._handle, c_void_p(stream))

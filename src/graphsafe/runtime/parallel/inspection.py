@@ -11,8 +11,8 @@ import torch
 
 from graphsafe.runtime import interpreter, private
 from graphsafe.runtime.memory import Layout, storage_address
-from graphsafe.runtime.operators import Kind, draws, kind_of, tensors_in, written_tensors
-from graphsafe.runtime.parallel.tasks import barrier_of, is_foreign
+from graphsafe.runtime.operators import LIFT, Kind, kind_of, tensors_in, written_tensors
+from graphsafe.runtime.parallel.tasks import barrier_of, is_foreign, uses_shared_state
 from graphsafe.runtime.source import is_library
 from graphsafe.runtime.tape import Operation
 
@@ -20,18 +20,25 @@ _NATIVE = "it runs native code, and was not given to declare_operator"
 
 
 def run_inspected(
-    operation: Operation, run: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+    operation: Operation,
+    run: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    launched: Callable[[], object] = lambda: None,
 ) -> tuple[Any, str]:
-    """The result, and why it must be a barrier if it turns out that it must."""
+    """The result, and why it must be a barrier if it turns out that it must.
+
+    What `launched` returns changes with every launch, even one that Python shows nothing of.
+    """
     operator, reason = operation.operator, ""
     written = written_tensors(operator, args, kwargs) if isinstance(operator, private.Operator) else []
     before = [(Layout.of(it), it.data_ptr()) for it in written]
     if not is_foreign(operator):
         result = run(*args, **kwargs)
-    elif given := tensors_in([*args, *kwargs.values()]):
-        body, kernel = _Body(given), private.kernel_of(operator, given)
+    elif kernel := private.kernel_of(operator, given := tensors_in([*args, *kwargs.values()])):
+        body = _Body(given, written, launched)
         result = private.run_under(body, partial(interpreter.watch, body, kernel, args, kwargs), (), {})
-        reason = body.reason or ("" if body.is_python else _NATIVE)
+        reason = body.verdict()
     else:
         result, reason = run(*args, **kwargs), _NATIVE
     if before != [(Layout.of(it), it.data_ptr()) for it in written]:
@@ -42,12 +49,20 @@ def run_inspected(
 class _Body(private.DispatchMode):
     """Hears what a foreign operator does. Python that uses torch on its arguments alone hides nothing."""
 
-    busy = in_section = is_python = False
+    busy = in_section = False
 
-    def __init__(self, given: Sequence[torch.Tensor]) -> None:
+    def __init__(
+        self, given: Sequence[torch.Tensor], written: Sequence[torch.Tensor], launched: Callable[[], object]
+    ) -> None:
         super().__init__()
-        self.reason = ""
+        self._reason, self._is_python = "", False
         self._own = {0, *map(storage_address, given)}
+        self._read_only = self._own - {0, *map(storage_address, written)}
+        self._launched, self._reached = launched, launched()
+
+    def verdict(self) -> str:
+        unheard = self._launched() != self._reached or not self._is_python
+        return self._reason or (_NATIVE if unheard else "")
 
     @private.never_compiled
     def __torch_dispatch__(
@@ -56,35 +71,40 @@ class _Body(private.DispatchMode):
         busy, self.busy, kwargs = self.busy, True, kwargs or {}
         try:
             if kind_of(func) is not Kind.BOOKKEEPING:
-                self.reason = self.reason or self._objection(func, tensors_in([*args, *kwargs.values()]))
+                self._reason = self.verdict() or self._objection(func, args, kwargs)
             result = func(*args, **kwargs)
             self._own.update(map(storage_address, filter(private.is_plain, tensors_in(result))))
+            self._reached = self._launched()
             return result
         finally:
             self.busy = busy
 
-    def _objection(self, operator: Any, tensors: list[torch.Tensor]) -> str:
-        if not isinstance(operator, private.Operator) or is_foreign(operator) or barrier_of(operator):
+    def _objection(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> str:
+        tensors = tensors_in([*args, *kwargs.values()])
+        known = isinstance(operator, private.Operator) and operator.namespace == "aten"
+        if not (known and all(map(private.is_plain, tensors))) or barrier_of(operator):
             return _NATIVE
-        if draws(operator):
-            return "it draws random numbers"
-        built_here = operator is torch.ops.aten.lift_fresh.default
-        own = built_here or all(private.is_plain(it) and storage_address(it) in self._own for it in tensors)
+        if uses_shared_state(operator):
+            return "it draws random numbers, or calls a library that keeps state"
+        if not self._read_only.isdisjoint(map(storage_address, written_tensors(operator, args, kwargs))):
+            return "it writes an argument that its schema says it only reads"
+        built_here = operator is LIFT and tensors[0].untyped_storage().resizable()  # Not an array's memory.
+        own = built_here or self._own.issuperset(map(storage_address, tensors))
         return "" if own else "it uses a tensor that is not among its arguments"
 
     def entered(self, code: CodeType, namespace: dict[str, Any]) -> None:
         module = namespace.get("__name__")
-        self.is_python |= not is_library(module)
+        self._is_python |= not is_library(module)
         if str(module).startswith("torch._inductor"):
-            self.reason = _NATIVE
+            self._reason = _NATIVE
 
     def opaque_launch(self, *args: object, **kwargs: object) -> None:
-        self.reason = _NATIVE
+        self._reason = _NATIVE
 
     stream_event = opaque_launch
 
     def hazard(self, fallback: object) -> None:
-        self.reason = self.reason or "it works on the host"
+        self._reason = self._reason or "it works on the host"
 
     def mute(self, muted: bool) -> None:
         self.busy = muted

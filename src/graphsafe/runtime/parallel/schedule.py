@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from graphsafe.errors import first_line
 from graphsafe.runtime.parallel import checker, planner
 from graphsafe.runtime.parallel.plan import Plan, Task
+from graphsafe.runtime.report import INDIVISIBLE
 
-INDIVISIBLE = "nothing in it can overlap"
-MAX_TASKS = 40_000  # The checker needs a bit for each pair.
+# The checker needs a bit for each pair of tasks between two barriers. A join this rare costs nothing.
+_STRETCH, _JOIN = 1024, Task(barrier="a regular join")
 
 
 class Label(NamedTuple):
@@ -42,16 +43,24 @@ class Schedule:
     def streams(self) -> int:
         return self.plan.streams if self.plan and self.in_use else 1
 
+    @property
+    def importance(self) -> tuple[int, ...]:
+        """Which of a graph's segments its user would most want to hear of."""
+        return self.streams, self.was_refused, self.plan is not None, len(self.operations)
+
     def refuse(self, error: Exception) -> None:
         """Whatever went wrong, the serial graph is there to serve."""
         self.plan, self.in_use, self.was_refused = None, False, True
         self.verdict = f"serial, because {reason_of(error)}"
 
 
+def with_regular_joins(tasks: Iterable[Task]) -> list[Task]:
+    return [task if number % _STRETCH else _JOIN for number, task in enumerate(tasks, 1)]
+
+
 def checked_plan(tasks: Sequence[Task], streams: int) -> Plan | None:
     """None if the tasks are one chain."""
-    if len(tasks) > MAX_TASKS:
-        raise NoPlanError(f"it has more than {MAX_TASKS:,} operations in one segment")
+    tasks = with_regular_joins(tasks)
     plan = planner.make_plan(tasks, streams)
     if plan.streams == 1:
         return None

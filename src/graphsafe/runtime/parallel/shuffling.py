@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from graphsafe.runtime.backend import Executable, TapeBackend
+from graphsafe.runtime.declarations import early_reads_of
 from graphsafe.runtime.memory import Layout, allocate
 from graphsafe.runtime.parallel.inspection import run_inspected
 from graphsafe.runtime.parallel.plan import Plan, Task
@@ -32,7 +33,12 @@ class ShufflingRecording(TapeBackend):
     def run(
         self, tape: Tape, operation: Operation, run: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
+        # A declared operator may draw without saying so, which only on the tape depends on the order.
+        is_declared = early_reads_of(operation.operator) is not None
+        state = torch.get_rng_state() if is_declared else None
         result, reason = run_inspected(operation, run, args, kwargs)
+        if state is not None and not torch.equal(state, torch.get_rng_state()):
+            reason = "it draws random numbers"
         if reason:
             self._barriers[len(tape.operations)] = Task(barrier=reason)
         return result

@@ -32,17 +32,20 @@ class Launch(NamedTuple):
 class Survey:
     """It only watches. If it fails, it keeps the reason and stops, and the capture goes on."""
 
-    def __init__(self, device: torch.device, pool: Any, quarantine: Quarantine) -> None:
+    def __init__(self, device: torch.device, quarantine: Quarantine) -> None:
         self.launches: list[Launch] = []
         # Blocks that outlive an operation and are not among its results, with the operation that made each.
         self.workspaces: list[tuple[int, Block]] = []
         self.failure = ""  # Not the exception, whose frames hold the function's tensors.
         self._device, self._quarantine = device, quarantine
         self._allocations: Allocations | None = None
+
+    def start(self, pool: Any) -> None:
         try:
-            self._allocations = Allocations(device.index, pool)
+            self._allocations = Allocations(self._device.index, pool)
+            self._allocations.restart()
         except Exception as error:
-            self.failure = reason_of(error)
+            self.stop(error)
 
     def run(
         self, tape: Tape, operation: Operation, run: Callable[..., Any], args: Sequence[Any], kwargs: Any
@@ -56,9 +59,9 @@ class Survey:
             self.stop(error)
         if self._allocations is None:
             return run(*args, **kwargs)
-        result, barrier = run_inspected(operation, run, args, kwargs)
+        result, barrier = run_inspected(operation, run, args, kwargs, self._launched)
         try:
-            touched = self._follow_memory(self._allocations, tape, result)
+            touched = self._follow_memory(self._allocations, tape, operation, result)
             if (after := self._frontier()) != before:
                 task = Task(barrier=barrier) if barrier else task_of(operation, tape.address_of, touched)
                 self.launches.append(Launch(index, task, before, after))
@@ -73,14 +76,22 @@ class Survey:
     def stop(self, error: Exception | None = None) -> None:
         self.failure = self.failure or (reason_of(error) if error else "")
         self._quarantine.release_all()
-        allocations, self._allocations = self._allocations, None
-        if allocations:
-            allocations.close()
+        if self._allocations:
+            self._allocations.close()
+            self._allocations = None
+
+    def _launched(self) -> object:
+        try:
+            return self._frontier()
+        except RuntimeError:  # The capture is broken, which the operator will hear of by itself.
+            return object()
 
     def _frontier(self) -> frozenset[int]:
         return driver.frontier(private.raw_current_stream(self._device.index))
 
-    def _follow_memory(self, allocations: Allocations, tape: Tape, result: object) -> list[Access]:
+    def _follow_memory(
+        self, allocations: Allocations, tape: Tape, operation: Operation, result: object
+    ) -> list[Access]:
         """The results and temporaries of the operation that has just run."""
         index, quarantine = len(tape.operations), self._quarantine
         storages = {
@@ -90,8 +101,10 @@ class Survey:
         }
         made = {it.data_ptr(): it.nbytes() for it in storages.values() if it.nbytes()}
         temporaries, workspaces = allocations.hidden(made)
-        self.workspaces += [(index, block) for block in workspaces]
-        quarantine.budget.workspace_bytes += sum(block.nbytes for block in workspaces)
+        if workspaces:
+            resized = {tape.address_of(place.buffer) for place in operation.places()}
+            self.workspaces += [(index, block) for block in workspaces if block.address not in resized]
+            quarantine.budget.note_workspaces(sum(block.nbytes for _, block in self.workspaces))
         if temporaries:
             allocate = partial(torch.UntypedStorage, device=self._device)
             quarantine.plug(index, [block.nbytes for block in temporaries], allocate)

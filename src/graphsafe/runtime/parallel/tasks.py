@@ -20,6 +20,9 @@ _BUFFER_SPACING = 1 << 64
 _USES_A_HANDLE = re.compile(
     r"aten::_?(linalg_(?!vector_norm)|fft|cholesky|lu_|triangular_solve|geqrf|ormqr|cslt|sparse|cudnn_rnn)"
 )
+_ADDRESSES_A_STORAGE = re.compile(
+    r"aten::(as_strided|_reshape_alias_copy|set_$|(slice|select|diagonal)_scatter)"
+)
 _ONLY_ALLOCATES = re.compile(r"aten::(new_)?empty(_like|_strided|_permuted)?$")
 
 
@@ -43,7 +46,11 @@ def barrier_of(operator: Any) -> str:
         return "" if operator is FROM_DATA else "its code is not observed"
     if "c10d" in operator.namespace:
         return "a collective"
-    return "it addresses a whole storage" if _name(operator).startswith("aten::as_strided") else ""
+    return "it addresses a whole storage" if _ADDRESSES_A_STORAGE.match(_name(operator)) else ""
+
+
+def uses_shared_state(operator: Any) -> bool:
+    return draws(operator) or bool(_USES_A_HANDLE.match(_name(operator)))
 
 
 def task_of(operation: Operation, address_of: Callable[[int], int], more: Iterable[Access] = ()) -> Task:
