@@ -84,6 +84,11 @@ def count_holders(tensors: Sequence[torch.Tensor]) -> list[int]:
     return [sys.getrefcount(it) + _C._storage_Use_Count(it.untyped_storage()._cdata) for it in tensors]
 
 
+def has_tensors(storage: torch.UntypedStorage) -> bool:
+    """False if only its own Python object still holds it."""
+    return _C._storage_Use_Count(storage._cdata) > 1
+
+
 def unowned(storage: torch.UntypedStorage) -> torch.UntypedStorage:
     """The same memory, in a storage that does not keep it allocated."""
     return _C._construct_storage_from_data_pointer(storage.data_ptr(), storage.device, storage.nbytes())

@@ -23,6 +23,11 @@ class _Selection(NamedTuple):
     dimension: int
     at: torch.Tensor
 
+    def copy_in_use(self) -> torch.UntypedStorage | None:
+        """That it is alive says too little: a capture with streams holds dead storages for a while."""
+        copy = self.copy()
+        return copy if copy is not None and private.has_tensors(copy) else None
+
 
 class _KeptInStep(OperatorMode):
     def __init__(self) -> None:
@@ -38,7 +43,7 @@ class _KeptInStep(OperatorMode):
 
     def _spread(self, written: torch.UntypedStorage, source: _Selection | None) -> None:
         for it in self.selections:
-            if it is source or (copy := it.copy()) is None:
+            if it is source or (copy := it.copy_in_use()) is None:
                 continue
             if copy is written:
                 it.whole.index_copy_(it.dimension, it.at, it.layout.view(copy, 0))
@@ -73,8 +78,7 @@ def select(whole: torch.Tensor, dimension: int, index: torch.Tensor) -> torch.Te
     at = index.to(whole.device).reshape(1)
     at = torch.where(at < 0, at + whole.shape[dimension], at)
     copy = whole.index_select(dimension, at)
-    _current.mode.selections[:] = [it for it in _current.mode.selections if it.copy() is not None]
-    _current.mode.selections.append(
-        _Selection(weakref.ref(copy.untyped_storage()), Layout.of(copy), whole, dimension, at)
-    )
+    selections = _current.mode.selections
+    selections[:] = [it for it in selections if it.copy_in_use() is not None]
+    selections.append(_Selection(weakref.ref(copy.untyped_storage()), Layout.of(copy), whole, dimension, at))
     return copy.squeeze(dimension)
