@@ -9,6 +9,7 @@ import torch
 from support.graphs import assert_same, replays, settle
 from support.plans import overlapping, schedules, spoil_plans
 from support.process import run_code
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from graphsafe import declare_operator, eager, graphed
 from graphsafe.bench.streams import Programs
@@ -317,8 +318,8 @@ def test_auto_keeps_the_faster_graph_and_spends_no_call_on_it(monkeypatch, slowe
     made, launch, count = [], driver.Instance.try_launch, torch.zeros((), device="cuda")
 
     class Instance(driver.Instance):
-        def __init__(self, graph):
-            super().__init__(graph)
+        def __init__(self, *args):
+            super().__init__(*args)
             self.name = "parallel" if made else "serial"
             made.append(self.name)
 
@@ -388,6 +389,14 @@ def test_many_segments_do_not_raise_the_limit_on_memory():
     assert (parallel <= 1.5 * serial, streams > 1) == (True, True), (serial, parallel)
 
 
+@pytest.fixture
+def repeatable_attention():
+    """Past 64 keys, cuDNN's attention for one query differs from run to run, even eagerly."""
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        yield
+
+
+@pytest.mark.usefixtures("repeatable_attention")
 @pytest.mark.parametrize("batch", [1, 8])
 @pytest.mark.parametrize("name", ["inception", "qwen3-0.6b", "llama-3.2-1b", "whisper", "bert", "resnet"])
 def test_a_thousand_replays_give_the_serial_graphs_bits(name, batch):

@@ -9,6 +9,7 @@ from __future__ import annotations
 import struct
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -121,11 +122,12 @@ class BranchingRecording(CudaRecording):
         if plan is None:
             schedule.verdict += " within the limit on memory"
             return None
-        serial = driver.Instance(graph) if self._timed else None
+        instantiate = partial(driver.Instance, graph, self._caller.cuda_stream)
+        serial = instantiate() if self._timed else None
         ahead = (node for index in plan.dependent for node in units[plan.after[index][0]].exits)
         kernels = set(filter(driver.is_kernel, ahead))
         driver.replace_edges(graph, edges, wiring.planned_edges(units, edges, plan, kernels))
-        parallel = driver.Instance(graph)
+        parallel = instantiate()
         driver.remove_nodes(graph)
         prologue = segment.graph.replay if segment.draws else None
         return Rewired(schedule, parallel, serial, prologue, self._backend.device)

@@ -11,9 +11,9 @@ _GRAIN, _SMALL_BLOCK, _SMALL_SEGMENT = 512, 1 << 20, 2 << 20
 _SHARED_BLOCK, _LARGE_SEGMENT = 10 << 20, 20 << 20
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Size:
-    """Bytes in each of the pools."""
+    """Bytes in each of the pools. Never changed, but a frozen one takes three times as long to make."""
 
     small: int
     large: int

@@ -149,9 +149,10 @@ def _argument_sizes(name: str, function: int) -> list[int]:
 class Instance:
     """An executable copy of a graph as it is now."""
 
-    def __init__(self, graph: int) -> None:
+    def __init__(self, graph: int, stream: int) -> None:
         self._handle, self._library = c_void_p(), _library()
         _call("cuGraphInstantiateWithFlags", byref(self._handle), c_void_p(graph), c_uint64(_NODE_PRIORITIES))
+        _call("cuGraphUpload", self._handle, c_void_p(stream))  # Or its first launch would pay for that.
 
     def try_launch(self, stream: int) -> bool:
         return not self._library.cuGraphLaunch(self._handle, c_void_p(stream))

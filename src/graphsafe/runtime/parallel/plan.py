@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 
@@ -38,6 +39,6 @@ class Plan:
     joined: tuple[int, ...]  # Those that the caller waits for.
     dependent: frozenset[int] = frozenset()  # Those that start early, and wait by themselves.
 
-    @property
+    @cached_property
     def streams(self) -> int:
         return max(self.stream, default=0) + 1

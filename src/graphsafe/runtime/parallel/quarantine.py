@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import weakref
 from bisect import bisect_left
-from collections import OrderedDict, defaultdict, deque
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate, count
 
@@ -19,7 +19,7 @@ from graphsafe.runtime.parallel.plan import Plan
 from graphsafe.runtime.tape import Operation
 
 _SLACK = 8  # Operations.
-_LOOKED_AT_ONCE = 32
+_LOOKS_AN_OPERATION = 32
 
 
 class Quarantine:
@@ -37,14 +37,15 @@ class Quarantine:
             defaultdict[int, list[int]](list),
         )
         self._dead, self._keys = OrderedDict[int, tuple[Storage, Size]](), count()
-        self._lingering = deque[tuple[weakref.ref[Storage], Size]]()  # Released, and still held by Python.
+        self._lingering = list[tuple[weakref.ref[Storage], Size]]()  # Released, and still held by Python.
         self._held = self._lingers = self._needed = self._scratch = NOTHING
 
     def before(self, index: int) -> None:
         """Let go of what is joined, and of the oldest of the rest until the operation has room."""
         for key in self._joining.pop(index, ()):
             self._release(key)
-        self._forget_the_freed()
+        if index % (len(self._lingering) // _LOOKS_AN_OPERATION + 1) == 0:  # A function may keep thousands.
+            self._forget_the_freed()
         self._needed = self._live[index] + self._lingers
         while self._dead and not self.budget.allows(self._needed + self._scratch + self._held):
             self._needed += self._release(next(iter(self._dead)))
@@ -92,13 +93,10 @@ class Quarantine:
         return size
 
     def _forget_the_freed(self) -> None:
-        """A few at a time, since a function may keep thousands of results."""
-        for _ in range(min(len(self._lingering), _LOOKED_AT_ONCE)):
-            alive, size = self._lingering.popleft()
-            if alive() is None:
-                self._lingers -= size
-            else:
-                self._lingering.append((alive, size))
+        freed = [size for alive, size in self._lingering if alive() is None]
+        if freed:
+            self._lingers -= sum(freed, NOTHING)
+            self._lingering = [it for it in self._lingering if it[0]() is not None]
 
     def _follow_buffers(self, operations: Sequence[Operation]) -> list[Size]:
         """What is in use during each operation, from its making to its last use."""

@@ -14,7 +14,7 @@ from graphsafe.runtime.gain import timing_event
 from graphsafe.runtime.parallel.driver import Instance
 from graphsafe.runtime.parallel.schedule import Schedule
 
-_PAIRS = 7  # After one that is disregarded, since a graph's first launch uploads it.
+_PAIRS = 7  # After one that is disregarded, since first launches are slow.
 _WORTHWHILE = 1.01
 _CALL_SECONDS = 30e-6  # What a call costs the host in any case. A device that is done sooner only waits.
 
