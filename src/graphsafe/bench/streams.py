@@ -159,7 +159,6 @@ def _calls(name: str, program: Program, device: torch.device, repeats: int) -> C
 
 def _planning(operations: int, device: torch.device, repeats: int) -> Comparison:
     """The call that captures. All that it takes beyond the serial one is the price of planning."""
-
     weights = [torch.rand(64, device=device) for _ in range(operations // 5)]
 
     def diamonds(x: torch.Tensor) -> list[torch.Tensor]:
@@ -177,9 +176,8 @@ def _planning(operations: int, device: torch.device, repeats: int) -> Comparison
         wait_for(device)
         return time.perf_counter() - started, step.stats().bytes, step.stats().streams
 
-    graphed(torch.neg).prepare(
-        [torch.ones(1, device=device)]
-    )  # The first capture of a burst collects garbage.
+    # The first capture of a burst collects garbage, so it must not be one that is timed.
+    graphed(torch.neg).prepare([torch.ones(1, device=device)])
     rounds = [[*map(capture, CONTENDERS)] for _ in range(repeats)]
     times = [statistics.median(it[0] for it in runs) for runs in zip(*rounds, strict=True)]
     _, nbytes, streams = zip(*rounds[0], strict=True)

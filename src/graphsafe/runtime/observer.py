@@ -73,9 +73,8 @@ class Observer(OperatorMode):
         self.tape = Tape()
         self.hazards: list[Fallback] = []
         self.groups: list[Any] = []  # Of its collectives.
-        self.launches: dict[
-            int, Location
-        ] = {}  # That bypassed the dispatcher, by the next operation's index.
+        # Those that bypassed the dispatcher, by the index of the next operation.
+        self.launches: dict[int, Location] = {}
         self.inner_key: Location | None = None  # A call of a graphed function that has a key of its own.
         self.logging = True
         self.in_section = False
