@@ -1,3 +1,4 @@
+import functools
 import os
 
 import pytest
@@ -65,6 +66,22 @@ def talker(tmp_path_factory):
 
     folder = save_variant("llama", tmp_path_factory.mktemp("talker"))
     byte_tokenizer().save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def long_talker(tmp_path_factory):
+    """Any variant, with that tokenizer and a context of 4,096 tokens."""
+    from support.models import save_variant
+    from support.tokenizers import byte_tokenizer
+
+    @functools.cache
+    def folder(name="llama"):
+        longer = {} if name == "mamba2" else {"max_position_embeddings": 4096}
+        saved = save_variant(name, tmp_path_factory.mktemp(f"long-{name}"), **longer)
+        byte_tokenizer().save_pretrained(saved)
+        return saved
+
     return folder
 
 

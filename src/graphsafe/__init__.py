@@ -3,11 +3,11 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from graphsafe.errors import CheckpointError, HazardError, InputError
+from graphsafe.errors import CheckpointError, EngineError, HazardError, InputError
 
 if TYPE_CHECKING:
     from graphsafe.engine.llm import LLM
-    from graphsafe.engine.params import SamplingParams
+    from graphsafe.engine.params import SamplingParams, StructuredOutputsParams
     from graphsafe.hf import accelerate
     from graphsafe.runtime import Bucket, declare_operator, eager, graphed
 
@@ -15,9 +15,11 @@ __all__ = [
     "LLM",
     "Bucket",
     "CheckpointError",
+    "EngineError",
     "HazardError",
     "InputError",
     "SamplingParams",
+    "StructuredOutputsParams",
     "accelerate",
     "declare_operator",
     "eager",
@@ -33,6 +35,7 @@ _HOMES = {
     "accelerate": "graphsafe.hf",
     "LLM": "graphsafe.engine.llm",
     "SamplingParams": "graphsafe.engine.params",
+    "StructuredOutputsParams": "graphsafe.engine.params",
 }
 
 

@@ -2,7 +2,8 @@
 
 import numbers
 import reprlib
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 
 _BRIEF = reprlib.Repr()
 _BRIEF.maxstring = _BRIEF.maxother = 80
@@ -10,6 +11,10 @@ _BRIEF.maxstring = _BRIEF.maxother = 80
 
 class InputError(ValueError):
     """An argument, prompt or file that cannot be used. The message names the cause."""
+
+    def __init__(self, message: str, *, field: str | None = None) -> None:
+        super().__init__(message)
+        self.field = field  # The argument at fault, where one is.
 
 
 class CheckpointError(InputError):
@@ -23,6 +28,10 @@ class PromptError(InputError):
     cause: str
 
 
+class EngineError(RuntimeError):
+    """A step failed, as it does when the device has. The cause is chained."""
+
+
 class HazardError(RuntimeError):
     """A call that cannot be replayed safely, where running it eagerly is forbidden or impossible."""
 
@@ -33,6 +42,16 @@ class HazardError(RuntimeError):
     def __str__(self) -> str:
         advice = f"; {self.remedy}" if self.remedy else ""
         return f"{self.file}:{self.line}: {self.reason}{advice} [{self.hazard}]"
+
+
+@contextmanager
+def blaming(field: str) -> Iterator[None]:
+    """Whatever is refused inside is this field's fault."""
+    try:
+        yield
+    except InputError as error:
+        error.field = field
+        raise
 
 
 def brief(value: object) -> str:
@@ -50,7 +69,7 @@ def require_integer(name: str, value: object, low: int, high: int | None = None)
         if number >= low and (high is None or number <= high):
             return number
     wanted = f"of at least {low}" if high is None else f"from {low} to {high}"
-    raise InputError(f"{name} must be an integer {wanted}, not {brief(value)}")
+    raise InputError(f"{name} must be an integer {wanted}, not {brief(value)}", field=name)
 
 
 def require_number(name: str, value: object, low: float, high: float, *, above_low: bool = False) -> float:
@@ -59,16 +78,16 @@ def require_number(name: str, value: object, low: float, high: float, *, above_l
         if inside:
             return float(value)
     wanted = f"above {low:g} and at most {high:g}" if above_low else f"from {low:g} to {high:g}"
-    raise InputError(f"{name} must be a number {wanted}, not {brief(value)}")
+    raise InputError(f"{name} must be a number {wanted}, not {brief(value)}", field=name)
 
 
 def require_flag(name: str, value: object) -> bool:
     if not isinstance(value, bool):
-        raise InputError(f"{name} must be True or False, not {brief(value)}")
+        raise InputError(f"{name} must be True or False, not {brief(value)}", field=name)
     return value
 
 
 def require_choice(name: str, value: object, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
-        raise InputError(f"{name} must be one of {', '.join(choices)}, not {brief(value)}")
+        raise InputError(f"{name} must be one of {', '.join(choices)}, not {brief(value)}", field=name)
     return value

@@ -28,7 +28,13 @@ def test_the_kind_follows_from_the_rows(rows, kind):
 
 @pytest.mark.parametrize("graphs", ["full", "piecewise", "off"])
 def test_steps_are_counted_by_kind_and_by_how_they_ran(device, tiny, graphs):
-    llm = LLM(tiny("falcon-h1"), device=device, graphs=graphs, max_num_batched_tokens=16)
+    llm = LLM(
+        tiny("falcon-h1"),
+        device=device,
+        graphs=graphs,
+        max_num_batched_tokens=16,
+        enable_prefix_caching=False,
+    )
 
     def steps(lengths, new_tokens):
         llm.generate(random_prompts(*lengths), greedy(new_tokens))  # A CPU observes each bucket's first step.

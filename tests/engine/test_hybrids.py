@@ -6,8 +6,10 @@ from support.models import (
     CHUNK,
     RECURRENT,
     WITH_EXPERTS,
+    assert_replayed,
     device_step,
     greedy,
+    holds_nothing,
     oracle,
     oracle_generate,
     oracle_logits,
@@ -41,13 +43,11 @@ class Checked:
         options = {"kv_cache_tokens": 1024, "max_num_seqs": 16, **options}
         self.llm = poison(LLM(folder, device=device, dtype="float32", **options))
         self.oracle, self.recorded = oracle(folder, device), record_logits(self.llm)
-        scheduler, state = self.llm._loop._scheduler, device_step(self.llm).state
+        cache, state = self.llm._driver.loop._scheduler.cache, device_step(self.llm).state
         poison_what_returns(
-            scheduler.pages, [it.transpose(0, 1) for spec, it in state.items() if isinstance(spec, KVPlane)]
+            cache.pages, [it.transpose(0, 1) for spec, it in state.items() if isinstance(spec, KVPlane)]
         )
-        poison_what_returns(
-            scheduler.slots, [it for spec, it in state.items() if not isinstance(spec, KVPlane)]
-        )
+        poison_what_returns(cache.slots, [it for spec, it in state.items() if not isinstance(spec, KVPlane)])
 
     def check(self, prompt, tokens, copies=1):
         expected = oracle_logits(self.oracle, prompt, tokens)
@@ -62,11 +62,8 @@ class Checked:
         return found
 
     def check_replays(self):
-        """On a CPU, the first step of each bucket is observed."""
-        stats = self.llm.stats()
-        assert stats.graphs.fallbacks == ()
-        assert stats.replayed_steps >= stats.steps * (1 if self.llm.device.type == "cuda" else 0.7)
-        assert (stats.free_pages, stats.free_slots) == (stats.total_pages, stats.total_slots)
+        assert_replayed(self.llm)
+        assert holds_nothing(self.llm)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -139,7 +136,7 @@ def test_padding_touches_no_state_and_reaches_no_expert(device, tiny, name):
     next(stream)
     before = {spec: tensor.clone() for spec, tensor in step.state.items()}
     with torch.inference_mode():
-        engine.llm._loop.runner._stager.write_padding()
+        engine.llm._driver.loop.runner._stager.write_padding()
         for shape in (StepShape(True, 4, 4), StepShape(False, 16, 8)):
             step.run(shape)
     for spec, tensor in step.state.items():

@@ -132,7 +132,11 @@ def test_without_a_tokenizer_prompts_are_token_ids(tiny):
 def test_the_next_step_is_launched_before_the_last_is_read(llm, monkeypatch):
     llm.generate("a", greedy(1))
     events, launch, deliver = [], Runner.launch, Launched.deliver
-    monkeypatch.setattr(Runner, "launch", lambda *args: events.append("launch") or launch(*args))
+    monkeypatch.setattr(
+        Runner,
+        "launch",
+        lambda runner, plan: events.extend(["launch"] * bool(plan.rows)) or launch(runner, plan),
+    )
     monkeypatch.setattr(Launched, "deliver", lambda step: events.append("read") or deliver(step))
     llm.generate("a", greedy(3))
     assert events == ["launch", "launch", "read", "launch", "read", "read"]
@@ -162,7 +166,7 @@ def test_ctrl_c_anywhere_frees_its_pages_and_spares_other_requests(talker, devic
         def trace(frame, event, arg):
             nonlocal lines
             if not frame.f_code.co_filename.endswith(
-                ("scheduler.py", "completion.py", "staging.py", "allocator.py")
+                ("scheduler.py", "sharing.py", "prefix.py", "completion.py", "staging.py", "allocator.py")
             ):
                 return None
             if (lines := lines - 1) == 0:

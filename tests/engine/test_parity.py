@@ -106,7 +106,7 @@ def test_piecewise_graphs_run_attention_as_python(device, tiny, monkeypatch, gra
 
 
 def test_prefill_mixed_and_decode_steps_all_replay(device, tiny):
-    llm = LLM(tiny(), device=device, max_num_batched_tokens=32)
+    llm = LLM(tiny(), device=device, max_num_batched_tokens=32, enable_prefix_caching=False)
     prompts = random_prompts(5, 100, 1)
     llm.generate(prompts, greedy())
     before = llm.stats()
@@ -122,7 +122,7 @@ def test_a_cache_past_two_to_the_31_elements(tiny):
     prompts = random_prompts(40, 7)
     expected = LLM(tiny(), device="cuda", dtype="bfloat16").generate(prompts, greedy(logprobs=2))
     llm = LLM(tiny(), device="cuda", dtype="bfloat16", kv_cache_tokens=2**26 + 4096)
-    pages = llm._loop._scheduler.pages
+    pages = llm._driver.loop._scheduler.cache.pages
     pages._untouched = iter(range(pages.capacity - 100, pages.capacity))
     assert next(iter(device_step(llm).state.values()))[0, : pages.capacity - 100].numel() > 2**31
     assert llm.generate(prompts, greedy(logprobs=2)) == expected

@@ -5,8 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from graphsafe.cache.allocator import PAGE_TOKENS, Allocator
-from graphsafe.engine.buckets import StepShape, pad
-from graphsafe.engine.scheduler import Scheduler, Sequence
+from graphsafe.engine.buckets import StepShape, every_shape, pad
+from graphsafe.engine.plans import Sequence
+from graphsafe.engine.scheduler import Scheduler
 
 
 @given(st.lists(st.integers(-4, 4), max_size=40))
@@ -38,75 +39,152 @@ def following(tokens):
 
 
 class Device:
-    """Each token depends on all that is read back through the page table, so any mix-up shows."""
+    """Each token depends on all that is read back through the page table or the slot, so any mix-up shows."""
 
-    def __init__(self):
-        self.table, self.cells, self.last = {}, {}, {}
+    def __init__(self, recurrent):
+        self.recurrent, self.table, self.pages, self.states, self.last = recurrent, {}, {}, {}, {}
+        self.held, self.computed = {}, 0
 
     def run(self, plan):
+        for source, target in plan.slot_copies:
+            self.states[target] = list(self.states[source])
+        self.pages |= {target: dict(self.pages[source]) for source, target in plan.page_copies}
         self.table.update({(slot, index): page for slot, index, page in plan.new_pages})
         results = []
         for sequence, start, size, samples in plan.rows:
-            slot = sequence.slot
-            cells = [(self.table[slot, at // PAGE_TOKENS], at % PAGE_TOKENS) for at in range(start + size)]
-            tokens = sequence.token_ids[start : start + size] or [self.last[slot]]
-            self.cells.update(zip(cells[start:], tokens, strict=True))
-            if samples:
-                self.last[slot] = following([self.cells[cell] for cell in cells])
+            slot, tokens = sequence.slot, sequence.token_ids[start : start + size]
+            self.computed += len(tokens)
+            tokens = [(sequence.variant, it) for it in tokens or [self.last[slot]]]
+            cells = [
+                (self.pages.setdefault(self.table[slot, at // PAGE_TOKENS], {}), at % PAGE_TOKENS)
+                for at in range(start + size)
+            ]
+            for (page, offset), token in zip(cells[start:], tokens, strict=True):
+                page[offset] = token
+            seen = [page[offset] for page, offset in cells]
+            if self.recurrent:
+                self.states[slot] = (self.states[slot] if start else []) + tokens
+                assert self.states[slot] == seen
+            if samples and sequence.guided:
+                self.held[sequence] = following(seen)
+            elif samples:
+                self.last[slot] = following(seen)
                 results.append((sequence, self.last[slot]))
         return results
 
+    def sample_held(self):
+        results, self.held = [(it, token) for it, token in self.held.items() if it.held], {}
+        for sequence, token in results:
+            sequence.held, self.last[sequence.slot] = False, token
+        return results
 
-# Arrival step, prompt length, new tokens, and how many of them come before an early end.
-REQUESTS = st.lists(st.tuples(*(st.integers(1, most) for most in (20, 40, 24, 40))), min_size=1, max_size=8)
 
-
-@settings(max_examples=150)
-@given(
-    requests=REQUESTS,
-    pages=st.integers(4, 9),
-    slots=st.integers(1, 5),
-    budget=st.integers(5, 50),
-    interrupt=st.integers(0, 80),
-)
-def test_every_request_finishes_with_its_own_tokens(requests, pages, slots, budget, interrupt):
-    scheduler, device = Scheduler(pages, slots, budget), Device()
-    ends, unfinished, in_flight = {}, [], []
-    for step in range(2000):
-        for number, (arrival, prompt, new, early) in enumerate(requests):
+def simulate(scheduler, device, arrivals, *, interrupt=-1, mask_steps=1):
+    """`arrivals` has a step, a sequence, and the length at which it ends or is cancelled."""
+    prompts = {sequence: list(sequence.token_ids) for _, sequence, _ in arrivals}
+    ends, unfinished, in_flight = {sequence: end for _, sequence, end in arrivals}, [], []
+    for step in range(5000):
+        for arrival, sequence, _ in arrivals:
             if arrival == step:
-                sequence = Sequence([number] * prompt, prompt + new)
-                ends[sequence] = prompt, prompt + min(new, early)
                 unfinished.append(sequence)
                 scheduler.add(sequence)
         if step == interrupt:
             scheduler.plan()
             scheduler.start_over(list(unfinished))
             in_flight = []
-        oldest_can_advance = unfinished and not unfinished[0].unread
+        oldest = next(iter(scheduler.running), unfinished and unfinished[0])
+        can_advance = oldest and not oldest.unread
         plan = scheduler.plan()
-        assert plan.tokens == sum(row.size for row in plan.rows) <= budget
-        fresh = [row for row in plan.rows if row.sequence in plan.admitted]
-        assert all(row.start == 0 for row in fresh)
-        assert not fresh or plan.kind != "decode"
-        assert not oldest_can_advance or plan.rows[0].sequence is unfinished[0]
+        assert plan.tokens == sum(row.size for row in plan.rows) <= scheduler._step_tokens
+        assert all(row.size for row in plan.rows)
+        assert all(row.start for row in plan.rows) or plan.kind != "decode"
+        assert not can_advance or plan.rows[0].sequence is oldest
         assert all(bool(sequence.pages) == bool(sequence.slot) for sequence in unfinished)
+        held = {page for sequence in unfinished for page in sequence.pages}
+        assert scheduler.cache.available_pages == scheduler.cache.pages.capacity - len(held)
         ready, in_flight = in_flight, device.run(plan)
         for sequence, token in ready:
             if sequence in unfinished:
                 sequence.token_ids.append(token)
                 sequence.unread -= 1
-                if len(sequence.token_ids) == ends[sequence][1]:
+                if len(sequence.token_ids) == ends[sequence]:
                     scheduler.remove(sequence)
                     unfinished.remove(sequence)
-        if step > 20 and not unfinished:
+        if step % mask_steps == 0:
+            in_flight += device.sample_held()
+        if step > max(arrival for arrival, *_ in arrivals) and not unfinished:
             break
-    for sequence, (prompt, end) in ends.items():
-        expected = sequence.token_ids[:prompt]
-        while len(expected) < end:
-            expected.append(following(expected))
+    for sequence, expected in prompts.items():
+        while len(expected) < ends[sequence]:
+            expected.append(following([(sequence.variant, it) for it in expected]))
         assert sequence.token_ids == expected
-    assert (scheduler.pages.free, scheduler.slots.free) == (pages, slots)
+
+
+REQUESTS = st.lists(
+    st.fixed_dictionaries(
+        {
+            "arrival": st.integers(0, 30),
+            "stem": st.integers(0, 60),  # It begins as all others do, and then as some others do.
+            "tail": st.tuples(st.integers(1, 2), st.integers(1, 30)),
+            "new": st.integers(1, 24),
+            "early": st.integers(1, 40),
+            "marked": st.booleans(),
+            "guided": st.booleans(),
+            "variant": st.sampled_from([0, 0, 0, 1]),
+        }
+    ),
+    min_size=1,
+    max_size=12,
+)
+
+
+@settings(max_examples=300)
+@given(
+    requests=REQUESTS,
+    pages=st.integers(8, 24),
+    slots=st.integers(1, 6),
+    spare=st.integers(0, 2),
+    shares=st.sampled_from([True, True, True, False]),
+    budget=st.integers(5, 100),
+    interrupt=st.integers(0, 150),
+    mask_steps=st.integers(1, 3),
+)
+def test_every_request_finishes_with_its_own_tokens(
+    requests, pages, slots, spare, shares, budget, interrupt, mask_steps
+):
+    scheduler, arrivals = Scheduler(pages, slots, budget, shares=shares, spare_slots=spare * shares), []
+    for it in requests:
+        prompt = [*range(it["stem"]), *[-it["tail"][0]] * it["tail"][1]]
+        marks = (it["stem"],) * it["marked"]
+        sequence = Sequence(prompt, len(prompt) + it["new"], it["variant"], marks, it["guided"])
+        arrivals.append((it["arrival"], sequence, len(prompt) + min(it["new"], it["early"])))
+    simulate(scheduler, Device(spare > 0), arrivals, interrupt=interrupt, mask_steps=mask_steps)
+    assert (scheduler.cache.available_pages, scheduler.free_slots) == (pages, slots)
+    scheduler.cache.forget()
+    assert (scheduler.cache.pages.free, scheduler.cache.slots.free) == (pages, scheduler.cache.slots.capacity)
+
+
+@settings(max_examples=60)
+@given(
+    stem=st.integers(17, 300),
+    tails=st.lists(st.integers(0, 40), min_size=2, max_size=16),
+    slots=st.integers(1, 20),
+    budget=st.integers(20, 400),
+    recurrent=st.booleans(),
+)
+def test_sequences_that_start_together_compute_what_they_share_once(stem, tails, slots, budget, recurrent):
+    scheduler, device = Scheduler(200, slots, budget, spare_slots=4 * recurrent), Device(recurrent)
+    prompts = [[*range(stem), *[-index] * tail] for index, tail in enumerate(tails, 1)]
+    simulate(scheduler, device, [(0, Sequence(it, len(it) + 3), len(it) + 3) for it in prompts])
+    assert device.computed <= stem + sum(tails) + (PAGE_TOKENS + 3) * len(tails)
+
+
+def test_one_that_waits_for_a_prefix_does_not_hold_up_the_line():
+    scheduler = Scheduler(200, 16, 400)
+    for group in range(4):
+        for _ in range(4):
+            scheduler.add(Sequence([group] * 50, 51))
+    assert [[row.size for row in scheduler.plan().rows] for _ in range(2)] == [[50] * 4, [1] * 12]
 
 
 @given(st.data(), st.integers(1, 3000), st.booleans())
@@ -117,3 +195,4 @@ def test_every_step_has_a_bucket_within_the_limits(data, max_tokens, decode):
     shape = pad(StepShape(decode, tokens, rows), max_tokens, max_rows)
     assert rows <= shape.rows <= max_rows
     assert tokens <= shape.tokens <= min(max_tokens, max(16, 2 * tokens))
+    assert shape in every_shape(max_tokens, max_rows)

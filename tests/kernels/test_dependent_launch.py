@@ -51,6 +51,16 @@ def test_the_path_for_older_gpus_gives_the_same_bits(tiny, monkeypatch, name):
     assert logits() == usual
 
 
+def overlap(*tensors):
+    """By the span of their addresses: each layer's state is a part of one storage."""
+    starts = [it.data_ptr() for it in tensors]
+    lasts = [
+        sum((size - 1) * stride for size, stride in zip(it.shape, it.stride(), strict=True)) for it in tensors
+    ]
+    ends = [it.data_ptr() + (last + 1) * it.element_size() for it, last in zip(tensors, lasts, strict=True)]
+    return max(starts) < min(ends)
+
+
 class EarlyReadChecker(TorchDispatchMode):
     """An ordinary launch starts after all before it are over, so only its own and later writes can race."""
 
@@ -64,7 +74,7 @@ class EarlyReadChecker(TorchDispatchMode):
         for parameter, tensor in named.items():
             if parameter.name in (early_reads_of(func) or ()) and tensor is not None:
                 self.checked += 1
-                if any(tensor.untyped_storage() is other.untyped_storage() for other in self.in_flight):
+                if any(overlap(tensor, other) for other in self.in_flight):
                     self.races.append(parameter.name)
         if name in ("embedding", "expand_plan", "polar", "native_layer_norm", "layer_norm"):
             self.in_flight = []

@@ -206,12 +206,25 @@ def tokens_of(results):
 
 
 def device_step(llm):
-    return llm._loop.runner.step
+    return llm._driver.loop.runner.step
+
+
+def holds_nothing(llm):
+    stats = llm.stats()
+    free = (stats.free_pages, stats.free_slots) == (stats.total_pages, stats.total_slots)
+    return free and not stats.running and not stats.waiting
+
+
+def assert_replayed(llm, on_a_cpu=0.7):
+    """A CPU observes the first step of each bucket."""
+    stats = llm.stats()
+    assert stats.graphs.fallbacks == ()
+    assert stats.replayed_steps >= stats.steps * (1 if llm.device.type == "cuda" else on_a_cpu) > 0
 
 
 def record_logits(llm):
     """From now on, a dict from each sequence's prompt to the logits of every token that is sampled for it."""
-    runner, recorded = llm._loop.runner, {}
+    runner, recorded = llm._driver.loop.runner, {}
 
     def launch(plan):
         launched = type(runner).launch(runner, plan)

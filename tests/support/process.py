@@ -6,11 +6,14 @@ import sys
 import textwrap
 
 
+def child_environment(changes=None):
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **(changes or {})}
+
+
 def run_python(*arguments, env=None, **options):
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **(env or {})}
     return subprocess.run(
         [sys.executable, *map(str, arguments)],
-        env=environment,
+        env=child_environment(env),
         capture_output=True,
         text=True,
         timeout=600,

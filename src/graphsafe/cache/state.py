@@ -1,9 +1,10 @@
 """The state that a model declares, one entry for each thing that a layer remembers."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 import torch
 
@@ -16,6 +17,9 @@ class StateSpec(Protocol):
     Each spec is the key to a tensor of its own, so two of one shape are not equal.
     """
 
+    recurrent: ClassVar[bool]  # Whether it is kept by slot.
+    axis: ClassVar[int]  # The one that the page or slot indexes.
+
     @property
     def dtype(self) -> torch.dtype: ...
 
@@ -25,6 +29,9 @@ class StateSpec(Protocol):
 @dataclass(frozen=True, eq=False)
 class KVPlane:
     """The keys and values of one pass through one attention layer. All planes share one page table."""
+
+    recurrent: ClassVar[bool] = False
+    axis: ClassVar[int] = 1
 
     kv_heads: int
     head_width: int
@@ -38,6 +45,9 @@ class KVPlane:
 class SlotState:
     """A fixed amount for each running sequence. Nothing clears it for the next owner."""
 
+    recurrent: ClassVar[bool] = True
+    axis: ClassVar[int] = 0
+
     sizes: tuple[int, ...]
     dtype: torch.dtype
 
@@ -45,12 +55,45 @@ class SlotState:
         return (slots, *self.sizes)
 
 
+@dataclass(frozen=True)
+class Variants:
+    """Some RoPEs give a token other keys in a longer prompt. Only prompts of one variant share state."""
+
+    trained_length: int | None = None  # Prompts up to this length are all alike.
+    longer_are_alike: bool = True
+
+    def of(self, prompt_length: int) -> int:
+        if self.trained_length is None or prompt_length <= self.trained_length:
+            return 0
+        return 1 if self.longer_are_alike else prompt_length
+
+
 def state_bytes(specs: Sequence[StateSpec], pages: int, slots: int) -> int:
     return sum(math.prod(spec.shape(pages, slots)) * spec.dtype.itemsize for spec in specs)
 
 
-def allocate_state(
-    specs: Sequence[StateSpec], pages: int, slots: int, device: torch.device
-) -> dict[StateSpec, torch.Tensor]:
-    """Unfilled, with room for the reserved page and slot. Kernels read only what they have written."""
-    return {it: torch.empty(it.shape(pages + 1, slots + 1), dtype=it.dtype, device=device) for it in specs}
+class StateStore:
+    """Unfilled, with room for the reserved page and slot. Kernels read only what they have written.
+
+    Specs of one shape are layers of one tensor, so that a fork takes a few kernels however deep the model is.
+    """
+
+    def __init__(self, specs: Sequence[StateSpec], pages: int, slots: int, device: torch.device) -> None:
+        alike = defaultdict(list)
+        for spec in specs:
+            alike[type(spec), spec.shape(pages + 1, slots + 1), spec.dtype].append(spec)
+        self.tensors: dict[StateSpec, torch.Tensor] = {}
+        self._by_page: list[torch.Tensor] = []
+        self._by_slot: list[torch.Tensor] = []
+        for (kind, shape, dtype), layers in alike.items():
+            stack = torch.empty(len(layers), *shape, dtype=dtype, device=device)
+            self.tensors.update(zip(layers, stack, strict=True))
+            (self._by_slot if kind.recurrent else self._by_page).append(stack.movedim(kind.axis + 1, 0))
+
+    def copy_pages(self, sources: torch.Tensor, targets: torch.Tensor) -> None:
+        for stack in self._by_page:
+            stack[targets] = stack[sources]
+
+    def copy_slot(self, source: int, target: int) -> None:
+        for stack in self._by_slot:
+            stack[target].copy_(stack[source])

@@ -20,6 +20,14 @@ def round_up(size: int, limit: int) -> int:
     return min(halfway if power > 16 and size <= halfway else power, limit)
 
 
+def every_shape(max_tokens: int, max_rows: int) -> list[StepShape]:
+    """Of the steps that keep no hidden states, the largest first: the rest then fit in its memory."""
+    tokens, rows = ({round_up(size, most) for size in range(1, most + 1)} for most in (max_tokens, max_rows))
+    exact = [StepShape(True, count, count) for count in rows]
+    exact += [StepShape(False, size, count) for size in tokens for count in rows if count <= size]
+    return sorted({pad(it, max_tokens, max_rows) for it in exact}, key=lambda it: (-it.tokens, it))
+
+
 def pad(shape: StepShape, max_tokens: int, max_rows: int) -> StepShape:
     if shape.decode:
         rows = round_up(shape.rows, max_rows)

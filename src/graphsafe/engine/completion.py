@@ -6,10 +6,12 @@ from functools import cached_property
 from typing import NamedTuple
 
 from graphsafe.engine.detokenizer import Detokenizer
+from graphsafe.engine.grammars import Guide
 from graphsafe.engine.outputs import CompletionOutput, Delta, Logprob, Logprobs
 from graphsafe.engine.params import SamplingParams
-from graphsafe.engine.scheduler import Sequence
+from graphsafe.engine.plans import Sequence
 from graphsafe.engine.tokenizer import Tokenizer
+from graphsafe.errors import InputError
 
 
 class Ranking(NamedTuple):
@@ -32,25 +34,47 @@ class Completion(Sequence):
         max_length: int,
         end_tokens: frozenset[int],
         tokenizer: Tokenizer | None,
+        variant: int = 0,
+        branch_points: tuple[int, ...] = (),
+        guide: Guide | None = None,
+        scored_from: int = 1,
     ) -> None:
-        super().__init__(list(prompt_ids), max_length)
+        guided = bool(guide or params.logits_processors)
+        super().__init__(list(prompt_ids), max_length, variant, branch_points, guided)
         self.params, self.index, self.seed, self.prompt_length = params, index, seed, len(prompt_ids)
+        self.guide, self.watched = guide, False
         self.finish_reason: str | None = None
+        self.error: Exception | None = None
         self.prompt_logprobs: list[Logprobs | None] | None = None
         if params.prompt_logprobs is not None and index == 0:
-            self.prompt_logprobs = [None]
-        self._logprobs: list[Logprobs] | None = None if params.logprobs is None else []
+            self.prompt_logprobs = [None] * scored_from
+        self.logprobs: list[Logprobs] | None = None if params.logprobs is None else []
         self._tokenizer = tokenizer
         self._stop_tokens = frozenset(params.stop_token_ids or ())
-        self._end_tokens = self._stop_tokens if params.ignore_eos else self._stop_tokens | end_tokens
-        self._stop_reason: str | int | None = None
+        ignores_ends = params.ignore_eos and not guide  # A grammar has no way to go on past one.
+        self._end_tokens = self._stop_tokens if ignores_ends else self._stop_tokens | end_tokens
+        self.stop_reason: str | int | None = None
         self._streamed_text, self._streamed_tokens = 0, self.prompt_length
 
+    @property
+    def reusable(self) -> int:
+        """A token that is still to be scored needs the logits of the one before it."""
+        if self.prompt_logprobs is not None and len(self.prompt_logprobs) < self.prompt_length:
+            return len(self.prompt_logprobs) - 1
+        return super().reusable
+
+    @property
+    def has_streamed(self) -> bool:
+        return self._streamed_tokens > self.prompt_length
+
+    def fail(self, error: Exception) -> None:
+        self.error, self.finish_reason = error, "error"
+
     def add_token(self, token: int, ranking: Ranking | None) -> None:
-        if self._logprobs is not None and ranking is not None:
+        if self.logprobs is not None and ranking is not None:
             entry = self._entry(token, ranking, self.params.logprobs)
             # Not an append: an interrupt may have left an entry whose token was never added.
-            self._logprobs[len(self.token_ids) - self.prompt_length :] = [entry]
+            self.logprobs[len(self.token_ids) - self.prompt_length :] = [entry]
         self.token_ids.append(token)
         self.unread -= 1
         self.check_finished()
@@ -65,19 +89,28 @@ class Completion(Sequence):
     def check_finished(self) -> None:
         last = self.token_ids[-1]
         reason = "length" if len(self.token_ids) >= self.max_length else None
+        if self.guide:
+            try:
+                self.guide.read(self.token_ids)
+            except InputError as error:
+                self.fail(error)
+                return
+            reason = "stop" if self.guide.complete else reason
         if self._ends_on_token():
-            self._stop_reason = last if last in self._stop_tokens else None
+            self.stop_reason = last if last in self._stop_tokens else None
             reason = "stop"
         if (
             self.params.stop
             and (detokenizer := self._read_text(final=reason is not None))
             and detokenizer.stop
         ):
-            self._stop_reason, reason = detokenizer.stop, "stop"
+            self.stop_reason, reason = detokenizer.stop, "stop"
         self.finish_reason = reason
 
     def take_delta(self) -> Delta | None:
         """What is new since the last call, or None if nothing is."""
+        if self.error:
+            raise self.error
         first, end = self._streamed_tokens, len(self.token_ids)
         if first == end:
             return None
@@ -87,18 +120,24 @@ class Completion(Sequence):
         delta = Delta(text)
         delta.completion, delta.finish_reason = self.index, self.finish_reason
         delta.token_ids = self.token_ids[first:]
-        delta.logprobs = None if self._logprobs is None else self._logprobs[first - self.prompt_length :]
+        delta.logprobs = None if self.logprobs is None else self.logprobs[first - self.prompt_length :]
         self._streamed_text, self._streamed_tokens = self._streamed_text + len(text), end
         return delta
 
+    def scored_logprob(self) -> float:
+        scored = zip(self.prompt_logprobs or (), self.token_ids, strict=False)
+        return sum((entry[token].logprob for entry, token in scored if entry), 0.0)
+
     def output(self) -> CompletionOutput:
+        if self.error:
+            raise self.error
         token_ids, detokenizer = self.token_ids[self.prompt_length :], self._read_text(final=True)
         total = None
-        if self._logprobs is not None:
-            total = sum(entry[token].logprob for entry, token in zip(self._logprobs, token_ids, strict=True))
+        if self.logprobs is not None:
+            total = sum(entry[token].logprob for entry, token in zip(self.logprobs, token_ids, strict=True))
         text = detokenizer.text if detokenizer else ""
         return CompletionOutput(
-            self.index, text, token_ids, self._logprobs, total, self.finish_reason, self._stop_reason
+            self.index, text, token_ids, self.logprobs, total, self.finish_reason, self.stop_reason
         )
 
     def _ends_on_token(self) -> bool:
@@ -125,6 +164,5 @@ class Completion(Sequence):
             rated.setdefault(other, (logprob, rank))
         tokenizer = self._tokenizer
         return {
-            it: Logprob(*rating, tokenizer.decode([it]) if tokenizer else None)
-            for it, rating in rated.items()
+            it: Logprob(*rating, tokenizer.piece(it) if tokenizer else None) for it, rating in rated.items()
         }

@@ -1,6 +1,6 @@
 """Tokens to text, a few at a time, with stop strings."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import takewhile
 from operator import eq
 
@@ -9,6 +9,17 @@ from graphsafe.engine.tokenizer import Tokenizer
 
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 _CONTEXT_TOKENS = 4
+
+
+def length_before_partial(text: str, markers: Iterable[str]) -> int:
+    """Where `text` ends in the beginning of a marker, or its length if it does not."""
+    safe = len(text)
+    for marker in markers:
+        start = text.find(marker[0], max(0, len(text) - len(marker) + 1), safe)
+        while start >= 0 and not marker.startswith(text[start:]):
+            start = text.find(marker[0], start + 1, safe)
+        safe = safe if start < 0 else start
+    return safe
 
 
 class Detokenizer:
@@ -43,11 +54,7 @@ class Detokenizer:
 
     def safe_length(self) -> int:
         """How much of `text` no later token can turn into part of a stop string."""
-        longest = max(map(len, self._stops), default=0)
-        for start in range(max(0, len(self.text) - longest + 1), len(self.text)):
-            if any(stop.startswith(self.text[start:]) for stop in self._stops):
-                return start
-        return len(self.text)
+        return length_before_partial(self.text, self._stops)
 
     def _cut_at_stop(self, searched: int) -> None:
         found = ((self.text.find(stop, max(0, searched - len(stop) + 1)), stop) for stop in self._stops)

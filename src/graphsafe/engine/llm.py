@@ -13,7 +13,10 @@ import torch
 from graphsafe.cache.allocator import PAGE_TOKENS, pages_for
 from graphsafe.engine import placement
 from graphsafe.engine.completion import Completion
+from graphsafe.engine.context import Context, Scope
 from graphsafe.engine.defaults import read_defaults
+from graphsafe.engine.driver import Driver
+from graphsafe.engine.grammars import Grammars
 from graphsafe.engine.loop import Loop
 from graphsafe.engine.memory import plan_memory
 from graphsafe.engine.outputs import Delta, EngineStats, RequestOutput
@@ -24,7 +27,7 @@ from graphsafe.engine.requests import Reception, Request
 from graphsafe.engine.runner import Runner
 from graphsafe.engine.step import Limits
 from graphsafe.engine.tokenizer import Tokenizer
-from graphsafe.errors import InputError, require_choice, require_integer, require_number
+from graphsafe.errors import InputError, require_choice, require_flag, require_integer, require_number
 from graphsafe.models.checkpoint import Checkpoint
 from graphsafe.runtime import require_streams
 
@@ -48,11 +51,13 @@ class LLM:
         max_num_batched_tokens: int = 2048,
         gpu_memory_utilization: float | None = None,
         kv_cache_tokens: int | None = None,
+        enable_prefix_caching: bool = True,
         load_format: str = "auto",
         seed: int | None = None,
     ) -> None:
         require_choice("graphs", graphs, ("full", "piecewise", "off"))
         require_streams(streams)
+        shares = require_flag("enable_prefix_caching", enable_prefix_caching)
         require_choice("load_format", load_format, ("auto", "dummy"))
         step_tokens = require_integer("max_num_batched_tokens", max_num_batched_tokens, 1, 1 << 20)
         slots = min(require_integer("max_num_seqs", max_num_seqs, 1, _MAX_SLOTS), step_tokens)
@@ -76,16 +81,26 @@ class LLM:
             raise InputError(
                 f"max_model_len={max_model_len} exceeds the model's context of {outline.context_length}"
             )
-        wanted = Limits(pages_for(kv_cache_tokens or 0), slots, step_tokens, self.max_model_len)
+        recurrent = any(spec.recurrent for spec in outline.state)
+        wanted = Limits(
+            pages_for(kv_cache_tokens or 0), slots, step_tokens, self.max_model_len, shares, recurrent
+        )
         limits = plan_memory(outline, weights.nbytes, wanted, self.device, gpu_memory_utilization)
         network, weights = checkpoint.build(self.dtype, self.device, dummy=dummy)
         with progress_bar("Loading weights", weights.nbytes) as show:
             for loaded in accumulate(weights.fill()):
                 show(loaded)
         runner = Runner(network, limits, self.device, graphs=graphs, streams=streams)
-        self._loop: Loop | None = Loop(runner, limits)
+        self._driver = Driver(Loop(runner, limits))
         self._reception = Reception(
-            tokenizer, defaults, network.vocab_size, self.max_model_len, limits.pages * PAGE_TOKENS, seeds
+            tokenizer,
+            defaults,
+            network.vocab_size,
+            self.max_model_len,
+            limits.pages * PAGE_TOKENS,
+            seeds,
+            Grammars(tokenizer, network.vocab_size, defaults.end_tokens),
+            network.variants,
         )
 
     def generate(
@@ -118,6 +133,13 @@ class LLM:
         self._open_loop()
         return self._deltas(self._reception.accept(prompt, sampling_params).completions)
 
+    def context(self, prompt: Any) -> Context:
+        """A prompt or conversation as a value that can be extended, forked and scored, with asyncio."""
+        return self._scope().context(prompt)
+
+    def reset_prefix_cache(self) -> None:
+        self._open_loop().forget_prefixes()
+
     def stats(self) -> EngineStats:
         return self._open_loop().stats()
 
@@ -135,9 +157,8 @@ class LLM:
 
     def close(self) -> None:
         """Free the graphs, the cache and the weights."""
-        if self._loop is not None:
-            self._loop.close()
-            self._loop = None
+        if not self._driver.closed:
+            self._driver.close()
             if self.device.type == "cuda":
                 torch.cuda.empty_cache()
 
@@ -147,10 +168,12 @@ class LLM:
     def __exit__(self, *error: object) -> None:
         self.close()
 
+    def _scope(self, max_fan_out: int | None = None) -> Scope:
+        self._open_loop()
+        return Scope(self._reception, self._driver, max_fan_out)
+
     def _open_loop(self) -> Loop:
-        if self._loop is None:
-            raise InputError("this LLM has been closed")
-        return self._loop
+        return self._driver.loop
 
     def _results(
         self, prompts: Any, params: Params, *, use_tqdm: bool
@@ -185,5 +208,5 @@ class LLM:
                     remaining -= delta.finish_reason is not None
                     yield delta
         finally:
-            if self._loop is not None:
-                self._loop.cancel(completions)
+            if not self._driver.closed:
+                self._driver.loop.cancel(completions)

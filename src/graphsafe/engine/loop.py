@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import threading
 from collections import Counter, deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from typing import get_args
 
 from graphsafe.engine.completion import Completion
 from graphsafe.engine.dispatch import StepKind
+from graphsafe.engine.held import HeldRows
 from graphsafe.engine.outputs import Delta, EngineStats, StepCounts
 from graphsafe.engine.runner import Launched, Runner
 from graphsafe.engine.scheduler import Scheduler
@@ -17,13 +19,22 @@ from graphsafe.engine.step import Limits
 
 class Loop:
     def __init__(self, runner: Runner, limits: Limits) -> None:
-        self.runner = runner
-        self._scheduler: Scheduler[Completion] = Scheduler(limits.pages, limits.slots, limits.step_tokens)
+        self.runner, self._limits = runner, limits
+        self._scheduler: Scheduler[Completion] = Scheduler(
+            limits.pages,
+            limits.slots,
+            limits.step_tokens,
+            shares=limits.shares,
+            spare_slots=limits.spare_slots,
+        )
         self._unfinished: dict[Completion, None] = {}
-        self._in_flight: Launched | None = None
+        self._changed: dict[Completion, None] = {}  # The watched ones that have news.
+        self._in_flight: list[Launched] = []
+        self._held = HeldRows()
         self._counts: Counter[str] = Counter()
         self._steps: Counter[tuple[StepKind, bool]] = Counter()  # By kind, and by whether they were replays.
-        self._lock = threading.Lock()
+        # Locks are not fair. Whoever waits for the lock holds the turnstile, which the stepper must pass.
+        self._lock, self._turnstile = threading.Lock(), threading.Lock()
         # Callers queue these instead of taking the lock: a stream may be collected in the middle of a step.
         self._arrived: deque[Completion] = deque()
         self._cancelled: deque[Completion] = deque()
@@ -39,20 +50,41 @@ class Loop:
         """Their pages are free before anything can next ask for them or count them."""
         self._cancelled.extend(completion for completion in completions if completion.finish_reason is None)
 
-    def advance(self, streamed: Iterable[Completion] = ()) -> list[Delta]:
-        """Launch the next step, read the one before it, and return what is new in `streamed`."""
-        with self._lock:
+    def advance(
+        self, streamed: Iterable[Completion] = (), tell: Callable[[Iterable[Completion]], None] | None = None
+    ) -> list[Delta]:
+        """Launch the next step, read the one before it, and return what is new in `streamed`.
+
+        `tell` gets the watched completions that have changed since it was last given, between two steps.
+        """
+        with self._turnstile:
+            busy = self._lock.locked()
+        with self._turnstile if busy else nullcontext(), self._lock:
             try:
                 self._take_requests()
-                self._step()
+                with self.runner.on_device():
+                    self._step()
             except BaseException:
                 self._start_over()
                 raise
+            if tell:
+                changed, self._changed = self._changed, {}
+                tell(changed)
             return [delta for it in streamed if (delta := it.take_delta()) is not None]
 
-    def stats(self) -> EngineStats:
-        with self._lock:
+    def prepare(self) -> None:
+        with self._turnstile, self._lock:
+            self.runner.prepare()
+
+    def forget_prefixes(self) -> None:
+        with self._turnstile, self._lock:
             self._take_requests()
+            self._scheduler.cache.forget()
+
+    def stats(self) -> EngineStats:
+        with self._turnstile, self._lock:
+            self._take_requests()
+            scheduler = self._scheduler
             by_kind = {
                 it: StepCounts(self._steps[it, True], self._steps[it, False]) for it in get_args(StepKind)
             }
@@ -64,15 +96,20 @@ class Loop:
                 steps_by_kind=by_kind,
                 prefill_tokens=self._counts["prefill_tokens"],
                 generated_tokens=self._counts["generated_tokens"],
-                preemptions=self._scheduler.preemptions,
-                free_pages=self._scheduler.pages.free,
-                total_pages=self._scheduler.pages.capacity,
-                free_slots=self._scheduler.slots.free,
-                total_slots=self._scheduler.slots.capacity,
+                preemptions=scheduler.preemptions,
+                reused_tokens=scheduler.reused_tokens,
+                running=len(scheduler.running),
+                waiting=len(scheduler.waiting),
+                free_pages=scheduler.cache.available_pages,
+                cached_pages=len(scheduler.cache.idle_pages),
+                total_pages=self._limits.pages,
+                free_slots=scheduler.free_slots,
+                cached_slots=len(scheduler.cache.idle_slots),
+                total_slots=self._limits.slots,
             )
 
     def close(self) -> None:
-        with self._lock:
+        with self._turnstile, self._lock:
             self.runner.close()
 
     def _take_requests(self) -> None:
@@ -90,18 +127,34 @@ class Loop:
 
     def _step(self) -> None:
         plan = self._scheduler.plan()
-        previous, self._in_flight = self._in_flight, None
-        if plan.rows:
-            self._in_flight = self.runner.launch(plan)
-            self._steps[plan.kind, self._in_flight.replayed] += 1
+        previous, self._in_flight = self._in_flight, []
+        if launched := self.runner.launch(plan):
+            self._in_flight.append(launched)
+            self._held.logits |= launched.held
+            self._steps[plan.kind, launched.replayed] += 1
             self._counts["prefill_tokens"] += sum(
                 size for it, start, size, _ in plan.rows if start < len(it.token_ids)
             )
-        if previous is not None:
-            self._counts["generated_tokens"] += previous.deliver()
-            for row in previous.rows:
-                if row.sequence.finish_reason is not None:
-                    self._retire(row.sequence)
+        delivered = [completion for it in previous for completion in it.deliver()]
+        self._counts["generated_tokens"] += len(delivered)
+        self._settle(delivered)
+        if self._held.logits:
+            self._sample_held()
+
+    def _sample_held(self) -> None:
+        ready, failed = self._held.take_ready()
+        self._settle(failed)
+        if ready:
+            self._in_flight.append(self.runner.sample_held(ready))
+        elif not self._in_flight:
+            self._held.wait()
+
+    def _settle(self, changed: Iterable[Completion]) -> None:
+        for completion in changed:
+            if completion.watched:
+                self._changed[completion] = None
+            if completion.finish_reason is not None:
+                self._retire(completion)
 
     def _retire(self, completion: Completion) -> None:
         self._scheduler.remove(completion)
@@ -109,10 +162,14 @@ class Loop:
 
     def _start_over(self) -> None:
         """Ctrl-C can land anywhere. Tokens already read are sound, and all else follows from them."""
-        self._in_flight = None
+        self._in_flight, self._held = [], HeldRows()
         for completion in self._unfinished:
+            if completion.guide:
+                completion.guide.restart()
             if completion.finish_reason is None:
                 completion.check_finished()
+            if completion.watched:
+                self._changed[completion] = None
         self._unfinished = {
             completion: None for completion in self._unfinished if completion.finish_reason is None
         }

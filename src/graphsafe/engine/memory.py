@@ -40,7 +40,8 @@ def plan_memory(
 
     def slot_bytes(slots: int) -> int:
         limits = replace(wanted, slots=slots, pages=wanted.pages or context)
-        return state_bytes(model.state, 0, slots + 1) + DeviceStep.working_bytes(model.vocab_size, limits)
+        state = state_bytes(model.state, 0, limits.all_slots + 1)
+        return state + DeviceStep.working_bytes(model.vocab_size, limits)
 
     room = budget - weight_bytes - graph_bytes - page_bytes * (1 + wanted.pages)  # One page is reserved.
     share = room // (2 if page_bytes and not wanted.pages else 1) // (1 if fills else 2)

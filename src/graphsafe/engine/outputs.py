@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from graphsafe.runtime import GraphStats
@@ -37,6 +37,7 @@ class RequestOutput:
     prompt_token_ids: list[int]
     prompt_logprobs: list[Logprobs | None] | None  # Nothing predicts the first token.
     outputs: list[CompletionOutput]
+    num_cached_tokens: int = field(compare=False)  # Of the prompt, those that were not computed for it.
 
 
 class Delta(str):
@@ -67,7 +68,12 @@ class EngineStats:
     prefill_tokens: int  # Those really computed, again after a preemption included.
     generated_tokens: int
     preemptions: int
-    free_pages: int
+    reused_tokens: int  # Prompt tokens that came from the prefix cache.
+    running: int
+    waiting: int
+    free_pages: int  # Those that no running sequence holds.
+    cached_pages: int  # The free pages that still hold a prefix.
     total_pages: int
     free_slots: int
+    cached_slots: int  # Checkpoints of recurrent state.
     total_slots: int

@@ -2,17 +2,68 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+import json
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any, Literal, NamedTuple
 
-from graphsafe.errors import InputError, brief, require_flag, require_integer, require_number
+from graphsafe.errors import (
+    InputError,
+    blaming,
+    brief,
+    first_line,
+    require_flag,
+    require_integer,
+    require_number,
+)
 
 MAX_LOGPROBS = 20
+MAX_TOP_TOKENS = 1024
 MAX_COMPLETIONS = 4096
+MAX_GRAMMAR_CHARACTERS = 1 << 20
 GREEDY_BELOW = 1e-5
 # What an unset option means when the checkpoint does not set it either.
 NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
+
+
+class Constraint(NamedTuple):
+    kind: Literal["json", "regex", "choice", "grammar"]
+    text: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class StructuredOutputsParams:
+    """What the output must match. Exactly one is given."""
+
+    json: Any = None  # A JSON Schema as a dict or as text, or a pydantic model.
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: Sequence[str] | None = None
+    grammar: str | None = None  # In Lark's notation, or in GBNF.
+
+    def __post_init__(self) -> None:
+        with blaming("structured_outputs"):
+            if len(self._constraint().text) > MAX_GRAMMAR_CHARACTERS:
+                raise InputError(
+                    f"a schema or grammar may have {MAX_GRAMMAR_CHARACTERS:,} characters at most"
+                )
+
+    def _constraint(self) -> Constraint:
+        given = [name for name, value in vars(self).items() if value is not None and value is not False]
+        if len(given) != 1:
+            raise InputError(f"structured_outputs takes exactly one of {', '.join(vars(self))}")
+        if self.json_object is not None and require_flag("json_object", self.json_object):
+            return Constraint("json", '{"type": "object"}')
+        if given == ["json"]:
+            return Constraint("json", _schema_text(self.json))
+        if given == ["choice"]:
+            choices = _listed("choice", self.choice)
+            if not choices or not all(isinstance(it, str) for it in choices):
+                raise InputError(f"choice must be a list of one or more strings, not {brief(self.choice)}")
+            return Constraint("choice", json.dumps(choices))
+        if not isinstance(text := getattr(self, given[0]), str):
+            raise InputError(f"{given[0]} must be a string, not {brief(text)}")
+        return Constraint("regex" if given == ["regex"] else "grammar", text)
 
 
 @dataclass(kw_only=True)
@@ -37,6 +88,13 @@ class SamplingParams:
     prompt_logprobs: int | None = None
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
+    structured_outputs: StructuredOutputsParams | Mapping[str, Any] | None = None
+    logits_processors: Sequence[Callable[..., Any]] | None = None
+
+    @property
+    def constraint(self) -> Constraint | None:
+        structure = _checked_structure(self.structured_outputs)
+        return structure._constraint() if structure else None
 
     def __post_init__(self) -> None:
         self.n = require_integer("n", self.n, 1, MAX_COMPLETIONS)
@@ -61,12 +119,20 @@ class SamplingParams:
                 setattr(self, name, require_integer(name, count, least, most))
         for name in ("ignore_eos", "skip_special_tokens", "include_stop_str_in_output"):
             require_flag(name, getattr(self, name))
+        self.structured_outputs = _checked_structure(self.structured_outputs)
+        self.logits_processors = _listed("logits_processors", self.logits_processors)
+        if not all(map(callable, self.logits_processors)):
+            raise InputError(f"logits_processors must hold functions, not {brief(self.logits_processors)}")
         self.stop = _listed("stop", [self.stop] if isinstance(self.stop, str) else self.stop)
         if not all(isinstance(text, str) and text for text in self.stop):
-            raise InputError(f"stop must hold strings that are not empty, not {brief(self.stop)}")
+            raise InputError(
+                f"stop must hold strings that are not empty, not {brief(self.stop)}", field="stop"
+            )
         ids = _listed("stop_token_ids", self.stop_token_ids)
-        self.stop_token_ids = [require_integer("each of stop_token_ids", token, 0) for token in ids]
-        self.logit_bias = None if self.logit_bias is None else _checked_bias(self.logit_bias)
+        with blaming("stop_token_ids"):
+            self.stop_token_ids = [require_integer("each of stop_token_ids", token, 0) for token in ids]
+        with blaming("logit_bias"):
+            self.logit_bias = None if self.logit_bias is None else _checked_bias(self.logit_bias)
 
 
 def resolve(params: SamplingParams, defaults: Mapping[str, Any], vocab_size: int) -> SamplingParams:
@@ -79,16 +145,41 @@ def resolve(params: SamplingParams, defaults: Mapping[str, Any], vocab_size: int
     params = replace(params, **unset)
     for name in ("stop_token_ids", "logit_bias"):
         if (highest := max(getattr(params, name) or (), default=0)) >= vocab_size:
-            raise InputError(f"{name} has token id {highest}, outside the vocabulary of {vocab_size}")
+            raise InputError(
+                f"{name} has token id {highest}, outside the vocabulary of {vocab_size}", field=name
+            )
     if list((params.logit_bias or {}).values()).count(-float("inf")) == vocab_size:
-        raise InputError("logit_bias bans every token")
+        raise InputError("logit_bias bans every token", field="logit_bias")
     return params
 
 
 def _listed(name: str, values: object) -> list[Any]:
     if values is not None and (not isinstance(values, Iterable) or isinstance(values, (str, bytes))):
-        raise InputError(f"{name} must be a list, not {brief(values)}")
+        raise InputError(f"{name} must be a list, not {brief(values)}", field=name)
     return [] if values is None else list(values)
+
+
+def _schema_text(schema: Any) -> str:
+    schema = schema.model_json_schema() if hasattr(schema, "model_json_schema") else schema
+    try:
+        parsed = json.loads(schema) if isinstance(schema, str) else schema
+        if isinstance(parsed, dict):
+            return json.dumps(parsed, allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InputError(f"the JSON schema is not valid JSON: {first_line(error)}") from None
+    raise InputError(f"a JSON schema must be an object, not {brief(schema)}")
+
+
+def _checked_structure(value: object) -> StructuredOutputsParams | None:
+    if value is None or isinstance(value, StructuredOutputsParams):
+        return value
+    names = [it.name for it in fields(StructuredOutputsParams)]
+    if not isinstance(value, Mapping) or not all(name in names for name in value):
+        raise InputError(
+            f"structured_outputs takes one of {', '.join(names)}, not {brief(value)}",
+            field="structured_outputs",
+        )
+    return StructuredOutputsParams(**value)
 
 
 def _checked_bias(bias: object) -> dict[int, float]:
@@ -96,7 +187,7 @@ def _checked_bias(bias: object) -> dict[int, float]:
         raise InputError(f"logit_bias must map token ids to numbers, not {brief(bias)}")
     checked = {}
     for token, value in bias.items():
-        number = int(token) if isinstance(token, str) and token.isdecimal() else token  # As JSON spells them.
-        number = require_integer("each token id in logit_bias", number, 0)
+        spelled = isinstance(token, str) and token.isdecimal() and len(token) < 20  # As JSON's keys are.
+        number = require_integer("each token id in logit_bias", int(token) if spelled else token, 0)
         checked[number] = require_number(f"logit_bias[{number}]", value, -float("inf"), 1e9)
     return checked

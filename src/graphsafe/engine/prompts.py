@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from graphsafe.errors import InputError, brief
@@ -69,19 +69,47 @@ def read_prompt(prompt: object, tokenizer: Tokenizer | None, vocab_size: int, ma
         ids = tokenizer.encode(text, max_length, add_special_tokens=not templated) if text else []
     if not ids:
         raise InputError("the prompt is empty")
-    if len(ids) >= max_length:
+    require_length(len(ids), max_length, cut=bool(text))
+    return Prompt(text, checked_ids(ids, vocab_size))
+
+
+def read_continuation(more: Any, tokenizer: Tokenizer | None, vocab_size: int, max_length: int) -> list[int]:
+    if isinstance(more, str):
+        if tokenizer is None:
+            raise InputError("this model has no tokenizer, so it takes token ids and not text")
+        return checked_ids(tokenizer.encode_continuation(more, max_length), vocab_size)
+    ids = more.tolist() if hasattr(more, "tolist") else more
+    if not isinstance(ids, (list, tuple, range)):
+        raise InputError(f"a continuation must be text or a list of token ids, not {brief(more)}")
+    return checked_ids(ids, vocab_size)
+
+
+def chat_options(prompt: object) -> Mapping[str, Any] | None:
+    """For the template, if the prompt is a conversation."""
+    fields = _fields(prompt)
+    return dict(template_options(fields.get("chat_template_kwargs"))) if "messages" in fields else None
+
+
+def require_length(length: int, max_length: int, *, cut: bool = False) -> None:
+    if length >= max_length:
         raise InputError(
-            f"the prompt is too long: it has {len(ids):,} tokens{' or more' if text else ''}, and "
-            f"max_model_len={max_length} must also leave room for one to be generated"
+            f"the prompt is too long: it has {length:,} tokens{' or more' if cut else ''}, and "
+            f"max_model_len={max_length} must also leave room for one to be generated",
+            field="prompt",
         )
-    for token in ids:
-        if type(token) is not int and (isinstance(token, bool) or not isinstance(token, numbers.Integral)):
-            raise InputError(f"token ids must be integers, not {brief(token)}")
-        if not 0 <= int(token) < vocab_size:
+
+
+def checked_ids(ids: Sequence[Any], vocab_size: int) -> list[int]:
+    for kind in set(map(type, ids)):
+        if kind is bool or not issubclass(kind, numbers.Integral):
+            example = next(token for token in ids if type(token) is kind)
+            raise InputError(f"token ids must be integers, not {brief(example)}")
+    for token in (min(ids, default=0), max(ids, default=0)):
+        if not 0 <= token < vocab_size:
             raise InputError(
                 f"token id {token} is out of range: the vocabulary has ids 0 to {vocab_size - 1}"
             )
-    return Prompt(text, list(map(int, ids)))
+    return list(map(int, ids))
 
 
 def _fields(prompt: object) -> Mapping[str, Any]:

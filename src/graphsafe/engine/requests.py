@@ -4,16 +4,25 @@ from __future__ import annotations
 
 import hashlib
 import random
+from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from graphsafe.engine.completion import Completion
 from graphsafe.engine.defaults import Defaults
+from graphsafe.engine.detokenizer import Detokenizer
+from graphsafe.engine.grammars import Grammars, Guide
 from graphsafe.engine.outputs import RequestOutput
 from graphsafe.engine.params import SamplingParams, resolve
-from graphsafe.engine.prompts import Prompt, read_prompt
+from graphsafe.engine.prompts import Prompt, read_prompt, require_length
 from graphsafe.engine.tokenizer import Tokenizer
-from graphsafe.errors import InputError, PromptError
+from graphsafe.errors import InputError, PromptError, blaming
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
+
+    from graphsafe.cache.state import Variants
 
 
 class Request(NamedTuple):
@@ -22,7 +31,8 @@ class Request(NamedTuple):
 
     def output(self) -> RequestOutput:
         outputs = [completion.output() for completion in self.completions]
-        return RequestOutput(*self.prompt, self.completions[0].prompt_logprobs, outputs)
+        first = self.completions[0]
+        return RequestOutput(*self.prompt, first.prompt_logprobs, outputs, first.reused or 0)
 
 
 @dataclass(frozen=True)
@@ -33,6 +43,8 @@ class Reception:
     max_length: int
     cache_tokens: int
     seeds: random.Random  # For requests that bring no seed.
+    grammars: Grammars
+    variants: Variants
 
     def accept_all(self, prompts: list[Any], params: Any) -> list[Request]:
         each = params if isinstance(params, (list, tuple)) else [params] * len(prompts)
@@ -43,28 +55,65 @@ class Reception:
             try:
                 requests.append(self.accept(*pair))
             except InputError as error:
-                located = PromptError(f"prompt {index}: {error}" if len(prompts) > 1 else str(error))
+                message = f"prompt {index}: {error}" if len(prompts) > 1 else str(error)
+                located = PromptError(message, field=error.field)
                 located.index, located.cause = index, str(error)
                 raise located from None
         return requests
 
     def accept(self, raw_prompt: object, given: SamplingParams | None) -> Request:
+        params = self.resolve(given)
+        return self.start(self.read(raw_prompt), params)
+
+    def resolve(self, given: SamplingParams | None) -> SamplingParams:
         defaults = self.defaults.sampling
         params = resolve(SamplingParams(**defaults) if given is None else given, defaults, self.vocab_size)
         if params.stop and self.tokenizer is None:
-            raise InputError("stop strings need a tokenizer, and this model has none; use stop_token_ids")
-        prompt = read_prompt(raw_prompt, self.tokenizer, self.vocab_size, self.max_length)
-        max_length = self._max_length(len(prompt.token_ids), params.max_tokens)
-        seed = self.seeds.getrandbits(64) if params.seed is None else params.seed
-        shared: dict[str, Any] = {"end_tokens": self.defaults.end_tokens, "tokenizer": self.tokenizer}
+            raise InputError(
+                "stop strings need a tokenizer, and this model has none; use stop_token_ids", field="stop"
+            )
+        return params
+
+    def read(self, raw_prompt: object) -> Prompt:
+        with blaming("prompt"):
+            return read_prompt(raw_prompt, self.tokenizer, self.vocab_size, self.max_length)
+
+    def text_after(self, prompt_ids: Sequence[int], more: list[int]) -> str:
+        if self.tokenizer is None:
+            return ""
+        detokenizer = Detokenizer(self.tokenizer, prompt_ids, SamplingParams())
+        detokenizer.advance([*prompt_ids, *more], len(prompt_ids) + len(more), final=True)
+        return detokenizer.text
+
+    def start(
+        self,
+        prompt: Prompt,
+        params: SamplingParams,
+        *,
+        matcher: LLMatcher | None = None,
+        branch_points: tuple[int, ...] = (),
+        scored_from: int = 1,
+    ) -> Request:
+        """`params` are resolved. `matcher` replaces the start of their grammar."""
+        length = len(prompt.token_ids)
+        require_length(length, self.max_length)
+        max_length = self._max_length(length, params.max_tokens)
+        if matcher is None and (constraint := params.constraint):
+            matcher = self.grammars.compile(constraint)
+        seed = self.seeds.getrandbits(64) if params.seed is None else _hashed(params.seed, prompt.token_ids)
         completions = [
             Completion(
                 prompt.token_ids,
                 params,
                 index=index,
-                seed=_mixed(seed, index),
+                seed=_hashed(seed, [index]),
                 max_length=max_length,
-                **shared,
+                end_tokens=self.defaults.end_tokens,
+                tokenizer=self.tokenizer,
+                variant=self.variants.of(length),
+                branch_points=branch_points,
+                guide=Guide(matcher, length) if matcher else None,
+                scored_from=scored_from,
             )
             for index in range(params.n)
         ]
@@ -78,11 +127,13 @@ class Reception:
             raise InputError(
                 f"the request can never fit: {prompt_tokens:,} prompt tokens and "
                 f"{length - prompt_tokens:,} new ones, in a cache of {self.cache_tokens:,}; "
-                "raise kv_cache_tokens or lower max_tokens"
+                "raise kv_cache_tokens or lower max_tokens",
+                field="prompt" if prompt_tokens >= holdable else "max_tokens",
             )
         return length
 
 
-def _mixed(seed: int, index: int) -> int:
-    """So that completion 1 of seed 0 is not completion 0 of seed 1."""
-    return int.from_bytes(hashlib.blake2b(f"{seed}/{index}".encode(), digest_size=8).digest())
+def _hashed(seed: int, numbers: list[int]) -> int:
+    """With one seed, each prompt and each of its completions still has a random stream of its own."""
+    data = f"{seed}/".encode() + array("i", numbers).tobytes()
+    return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest())

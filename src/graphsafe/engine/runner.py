@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +13,9 @@ from torch import Tensor
 from graphsafe.engine import buckets
 from graphsafe.engine.buckets import StepShape
 from graphsafe.engine.completion import Completion, Ranking
-from graphsafe.engine.scheduler import Plan, Row
+from graphsafe.engine.held import Ready
+from graphsafe.engine.params import MAX_LOGPROBS
+from graphsafe.engine.plans import Plan, Row
 from graphsafe.engine.staging import Stager
 from graphsafe.engine.step import RANKED_AT_ONCE, DeviceStep, Limits
 from graphsafe.engine.transfers import Transfers
@@ -25,26 +28,27 @@ _Ranked = tuple[Tensor, Tensor]
 
 @dataclass
 class Launched:
-    """A step whose results are on their way to the host."""
+    """Device work whose results are on their way to the host."""
 
-    rows: list[Row[Completion]]
+    sampled: list[Completion | None]  # By row: whose token it samples.
     tokens: Tensor
-    replayed: bool
+    replayed: bool = False
     ranked: _Ranked | None = None
     prompts: list[tuple[Completion, int, int, _Ranked]] = field(default_factory=list)
+    held: dict[Completion, Tensor] = field(default_factory=dict)  # The logits of guided rows.
     done: torch.cuda.Event | None = None
 
-    def deliver(self) -> int:
-        """Wait for the step, hand its results to the completions that still want them, and count those."""
+    def deliver(self) -> list[Completion]:
+        """Wait for it, hand its tokens to the completions that still want them, and return those."""
         if self.done is not None:
             self.done.synchronize()
         for completion, position, count, ranked in self.prompts:
             completion.add_prompt_rankings(position, _rankings(ranked)[:count])
-        tokens, rankings, delivered = self.tokens.tolist(), self.ranked and _rankings(self.ranked), 0
-        for index, (completion, _, _, samples) in enumerate(self.rows):
-            if samples and completion.finish_reason is None:
-                completion.add_token(tokens[index], rankings[index] if rankings else None)
-                delivered += 1
+        tokens, rankings, delivered = self.tokens.tolist(), self.ranked and _rankings(self.ranked), []
+        for index, owner in enumerate(self.sampled):
+            if owner is not None and owner.finish_reason is None:
+                owner.add_token(tokens[index], rankings[index] if rankings else None)
+                delivered.append(owner)
         return delivered
 
 
@@ -62,12 +66,13 @@ class Runner:
         self._transfers = Transfers(device)
         self._stager = Stager(self.step, self._transfers)
         self._run: Callable[[StepShape], Any] = self.step.run
-        self._rank: Callable[[int], Any] = self.step.rank
+        self._rank: Callable[[int, int], Any] = self.step.rank
+        self._sample_held: Callable[[int], Any] = self.step.sample_held
         self._graphed: list[Graphed] = []
         if graphs != "off":
             options = {"frozen": True, "borrow": True, "max_graphs": _MAX_GRAPHS, "streams": streams}
-            self._graphed = [graphed(self.step.run, **options), graphed(self.step.rank, **options)]
-            self._run, self._rank = self._graphed
+            self._graphed = [graphed(it, **options) for it in (self._run, self._rank, self._sample_held)]
+            self._run, self._rank, self._sample_held = self._graphed
         # On a CPU, a rehearsal would cost as much as the step that it prepares.
         self._rehearses = graphs != "off" and device.type == "cuda"
         self._rehearsed: set[StepShape] = set()
@@ -83,26 +88,62 @@ class Runner:
         for function in self._graphed:
             function.clear()
 
-    def launch(self, plan: Plan[Completion]) -> Launched:
-        scored = any(map(_prompt_positions, plan.rows))
-        exact = StepShape(plan.kind == "decode", plan.tokens, len(plan.rows), scored)
-        shape = buckets.pad(exact, self._limits.step_tokens, self._limits.slots)
+    def prepare(self) -> None:
+        """Capture now what would otherwise be captured on first use."""
+        if not self._rehearses:
+            return
+        with self.on_device():
+            self.step.held_rows.zero_()
+            for shape in buckets.every_shape(self._limits.step_tokens, self._limits.slots):
+                for _ in range(2):  # The second call captures.
+                    self._rehearse(shape)
+                    if shape.decode:
+                        self._sample_held(shape.rows)
+                        self._rank(buckets.round_up(shape.rows, len(self.step.targets)), MAX_LOGPROBS)
+
+    @contextmanager
+    def on_device(self) -> Iterator[None]:
+        """What every other method that touches the device must be called in."""
         with (
             torch.inference_mode(),
             torch.autocast(self._device.type, enabled=False),
             self._transfers.on_stream(),
         ):
-            if self._rehearses and shape not in self._rehearsed:
-                self._rehearse(shape)
-            self._stager.write(plan, shape)
-            replays = self._replays()
-            tokens, hidden = self._run(shape)
-            launched = Launched(plan.rows, self._transfers.download(tokens), self._replays() > replays)
-            if any(row.sequence.params.logprobs is not None for row in plan.rows):
-                launched.ranked = self._rank_logits(tokens)
-            if scored:
-                self._score_prompts(launched, hidden)
-            launched.done = self._transfers.mark()
+            yield
+
+    def launch(self, plan: Plan[Completion]) -> Launched | None:
+        self._stager.copy_state(plan)
+        if not plan.rows:
+            return None
+        scored = any(map(_prompt_positions, plan.rows))
+        exact = StepShape(plan.kind == "decode", plan.tokens, len(plan.rows), scored)
+        shape = buckets.pad(exact, self._limits.step_tokens, self._limits.slots)
+        if self._rehearses and shape not in self._rehearsed:
+            self._rehearse(shape)
+        self._stager.write(plan, shape)
+        replays = self._replays()
+        tokens, hidden = self._run(shape)
+        sampled = [it if samples and not it.guided else None for it, _, _, samples in plan.rows]
+        launched = Launched(sampled, self._transfers.download(tokens), self._replays() > replays)
+        if held := {row.sequence: index for index, row in enumerate(plan.rows) if row.sequence.held}:
+            logits = self.step.logits[: len(plan.rows)].clone()
+            launched.held = {completion: logits[index] for completion, index in held.items()}
+        if width := _ranked_width(sampled):
+            launched.ranked = self._rank_logits(tokens, width)
+        if scored:
+            self._score_prompts(plan, launched, hidden)
+        launched.done = self._transfers.mark()
+        return launched
+
+    def sample_held(self, ready: list[Ready]) -> Launched:
+        rows = buckets.round_up(len(ready), self._limits.slots)
+        self._stager.write_held(ready, rows)
+        tokens = self._sample_held(rows)
+        launched = Launched([it.completion for it in ready], self._transfers.download(tokens))
+        if width := _ranked_width(launched.sampled):
+            torch.stack([it.logits for it in ready], out=self.step.logits[: len(ready)])
+            launched.ranked = self._rank_logits(tokens, width)
+        launched.done = self._transfers.mark()
         return launched
 
     def _replays(self) -> int:
@@ -114,15 +155,15 @@ class Runner:
         self._run(shape)
         self._rehearsed.add(shape)
 
-    def _rank_logits(self, targets: Tensor) -> _Ranked:
+    def _rank_logits(self, targets: Tensor, width: int = MAX_LOGPROBS) -> _Ranked:
         self.step.targets[: len(targets)] = targets
-        logprobs, integers = self._rank(buckets.round_up(len(targets), len(self.step.targets)))
+        logprobs, integers = self._rank(buckets.round_up(len(targets), len(self.step.targets)), width)
         return self._transfers.download(logprobs), self._transfers.download(integers)
 
-    def _score_prompts(self, launched: Launched, hidden: Tensor) -> None:
+    def _score_prompts(self, plan: Plan[Completion], launched: Launched, hidden: Tensor) -> None:
         """A few tokens at a time, in the logits that sampling has finished with."""
         first = 0
-        for row in launched.rows:
+        for row in plan.rows:
             positions, completion = _prompt_positions(row), row.sequence
             for position in positions[::RANKED_AT_ONCE]:
                 targets = completion.token_ids[position : min(position + RANKED_AT_ONCE, positions.stop)]
@@ -133,6 +174,14 @@ class Runner:
                     (completion, position, count, self._rank_logits(self._transfers.upload(targets)))
                 )
             first += row.size
+
+
+def _ranked_width(completions: list[Completion | None]) -> int:
+    """How many of the likeliest tokens to find, in a few sizes; 0 if nobody wants logprobs."""
+    wanted = [it.params.logprobs for it in completions if it is not None and it.params.logprobs is not None]
+    if not wanted:
+        return 0
+    return MAX_LOGPROBS if max(wanted) <= MAX_LOGPROBS else 1 << (max(wanted) - 1).bit_length()
 
 
 def _prompt_positions(row: Row[Completion]) -> range:

@@ -1,133 +1,143 @@
 """Decides what each step computes. It deals in integers, and plans one step ahead of the results.
 
-The oldest sequence always advances: it may take the pages of every younger one, and a sequence that
-could not fit alone is never added. Waiting sequences hold nothing.
+The sequence that has run longest always advances: it may take the pages of every other, and one that could
+not fit alone is never added. Waiting sequences hold nothing, and start in order. One that waits for another's
+prefix is overtaken only with the room that it would leave.
 """
 
 from __future__ import annotations
 
 from collections import OrderedDict
-from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Generic, NamedTuple, TypeVar
+from itertools import islice
+from typing import Generic
 
-from graphsafe.cache.allocator import PAGE_TOKENS, Allocator, pages_for
-from graphsafe.engine.dispatch import StepKind, step_kind
+from graphsafe.cache.allocator import PAGE_TOKENS, pages_for
+from graphsafe.cache.prefix import Match, PrefixCache
+from graphsafe.engine.plans import AnySequence, Plan, Row
+from graphsafe.engine.sharing import Sharing
 
-
-@dataclass(eq=False)
-class Sequence:
-    token_ids: list[int]  # The prompt, then the tokens that have been read back.
-    max_length: int
-    computed: int = 0  # Tokens whose state exists once the launched steps have run.
-    unread: int = 0  # Tokens that launched steps will sample, and only the device knows.
-    slot: int = 0
-    pages: list[int] = field(default_factory=list)
-
-
-AnySequence = TypeVar("AnySequence", bound=Sequence)
-
-
-class Row(NamedTuple, Generic[AnySequence]):
-    sequence: AnySequence
-    start: int
-    size: int
-    samples: bool
-
-
-@dataclass
-class Plan(Generic[AnySequence]):
-    rows: list[Row[AnySequence]] = field(default_factory=list)
-    tokens: int = 0
-    admitted: list[AnySequence] = field(default_factory=list)
-    new_pages: list[tuple[int, int, int]] = field(default_factory=list)  # Slot, index in its table, page.
-
-    @cached_property
-    def kind(self) -> StepKind:
-        return step_kind((row.start, row.size) for row in self.rows)
+_LOOK_AHEAD = 32  # How many waiting sequences a new one is compared with.
 
 
 class Scheduler(Generic[AnySequence]):
-    def __init__(self, pages: int, slots: int, step_tokens: int) -> None:
-        self.pages, self.slots = Allocator(pages), Allocator(slots)
-        self.preemptions = 0
-        self._step_tokens = step_tokens
-        # Both oldest first, and every running sequence is older than every waiting one.
-        self._running: OrderedDict[AnySequence, None] = OrderedDict()
-        self._waiting: OrderedDict[AnySequence, None] = OrderedDict()
-
-    def add(self, sequence: AnySequence) -> None:
-        if pages_for(sequence.max_length - 1) > self.pages.capacity:  # The last token is never computed.
-            raise ValueError("a sequence that can never fit must be refused before it is scheduled")
-        self._waiting[sequence] = None
-
-    def remove(self, sequence: AnySequence) -> None:
-        """Safe while a launched step still uses its pages: later steps run after that one."""
-        self._waiting.pop(sequence, None)
-        if sequence in self._running:
-            self._release(sequence)
-
-    def plan(self) -> Plan[AnySequence]:
-        plan: Plan[AnySequence] = Plan()
-        for sequence in list(self._running):
-            length = len(sequence.token_ids) + sequence.unread
-            if plan.tokens == self._step_tokens or not sequence.slot:  # Full, or the rest were preempted.
-                break
-            if length >= sequence.max_length:
-                continue
-            if length > len(sequence.pages) * PAGE_TOKENS:
-                while not self.pages.free and sequence.slot:
-                    self._preempt(next(reversed(self._running)))
-                if not sequence.slot:
-                    break
-                self._extend(sequence, 1, plan)
-            self._add_row(sequence, length, plan)
-        self._admit(plan)
-        return plan
+    def __init__(
+        self, pages: int, slots: int, step_tokens: int, *, shares: bool = True, spare_slots: int = 0
+    ) -> None:
+        self.preemptions = self.reused_tokens = 0
+        self._pages, self._slots, self._step_tokens = pages, slots, step_tokens
+        self._shares, self._spare_slots = shares, spare_slots
+        self.start_over([])
 
     def start_over(self, unfinished: list[AnySequence]) -> None:
         """Forget all state and make these wait. It assumes nothing, so it mends an interrupted step."""
-        self.pages, self.slots = Allocator(self.pages.capacity), Allocator(self.slots.capacity)
-        self._running, self._waiting = OrderedDict(), OrderedDict.fromkeys(unfinished)
+        self.cache = PrefixCache(self._pages, self._slots, self._spare_slots)
+        self._sharing = Sharing(self.cache)
+        self.running: OrderedDict[AnySequence, None] = OrderedDict()  # In the order of their admission.
+        self.waiting: OrderedDict[AnySequence, None] = OrderedDict.fromkeys(unfinished)
         for sequence in unfinished:
             sequence.computed = sequence.unread = sequence.slot = 0
-            sequence.pages = []
+            sequence.pages, sequence.held = [], False
+
+    @property
+    def free_slots(self) -> int:
+        return self.cache.available_slots - self._spare_slots
+
+    def add(self, sequence: AnySequence) -> None:
+        if pages_for(sequence.max_length - 1) > self._pages:  # The last token is never computed.
+            raise ValueError("a sequence that can never fit must be refused before it is scheduled")
+        self.waiting[sequence] = None
+
+    def remove(self, sequence: AnySequence) -> None:
+        """Safe while a launched step still uses its pages: later steps run after that one."""
+        if sequence in self.running:
+            self._release(sequence)
+        elif sequence in self.waiting:
+            del self.waiting[sequence]
+            self._sharing.end(sequence)
+
+    def plan(self) -> Plan[AnySequence]:
+        """Its copies must be made even if it has no rows."""
+        plan: Plan[AnySequence] = Plan()
+        self._sharing.record_prompts(plan.slot_copies)
+        for sequence in list(self.running):
+            length = len(sequence.token_ids) + sequence.unread
+            if plan.tokens == self._step_tokens or not sequence.slot:  # Full, or the rest were preempted.
+                break
+            if length >= sequence.max_length or sequence.held:
+                continue
+            if length > len(sequence.pages) * PAGE_TOKENS:
+                while not self.cache.available_pages and sequence.slot:
+                    self._preempt(next(reversed(self.running)))
+                if not sequence.slot:
+                    break
+                self._extend(sequence, self.cache.take_pages(1), plan)
+            self._add_row(sequence, length, plan)
+        if self.waiting and self.free_slots:
+            self._admit(plan)
+        return plan
 
     def _admit(self, plan: Plan[AnySequence]) -> None:
-        while self._waiting and self.slots.free and plan.tokens < self._step_tokens:
-            sequence = next(iter(self._waiting))
-            needed = pages_for(len(sequence.token_ids))
+        line, promised_pages = list(islice(self.waiting, self.free_slots + _LOOK_AHEAD)), 0
+        for place, sequence in enumerate(line[: self.free_slots], 1):
             # One that was just preempted must learn its last token before it can compute them all again.
-            if sequence.unread or needed > self.pages.free:
+            if sequence.unread:
                 return
-            self._running[sequence] = self._waiting.pop(sequence)
-            (sequence.slot,) = self.slots.take(1)
-            self._extend(sequence, needed, plan)
-            plan.admitted.append(sequence)
+            needed, awaited = pages_for(len(sequence.token_ids)), self._sharing.awaited(sequence)
+            if not awaited:
+                match = self.cache.find(sequence.variant, sequence.token_ids, sequence.reusable)
+                awaited = self._sharing.follow(sequence, match)
+            if awaited:
+                promised_pages += needed - awaited // PAGE_TOKENS
+                continue
+            room = self.cache.available_pages - promised_pages
+            if plan.tokens == self._step_tokens or self.cache.cost(match, needed) > room:
+                return
+            self._start(sequence, match, plan)
+            if self._shares:
+                self._sharing.begin(sequence, match, line[place : place + _LOOK_AHEAD])
             self._add_row(sequence, len(sequence.token_ids), plan)
+
+    def _start(self, sequence: AnySequence, match: Match, plan: Plan[AnySequence]) -> None:
+        self.running[sequence] = self.waiting.pop(sequence)
+        self.cache.hold(match)
+        own = self.cache.take_pages(pages_for(len(sequence.token_ids)) - len(match.shared))
+        sequence.slot, sequence.computed = self.cache.take_slot(), match.length
+        self._extend(sequence, match.shared + own, plan)
+        if match.page not in (0, own[0]):  # It may have evicted its own source.
+            plan.page_copies.append((match.page, own[0]))
+        if match.slot not in (0, sequence.slot):
+            plan.slot_copies.append((match.slot, sequence.slot))
+        plan.admitted.append(sequence)
+        if sequence.reused is None:
+            sequence.reused = match.length
+            self.reused_tokens += match.length
 
     def _add_row(self, sequence: AnySequence, length: int, plan: Plan[AnySequence]) -> None:
         start = sequence.computed
         size = min(length - start, self._step_tokens - plan.tokens)
+        if size > 1:
+            size = self._sharing.row_end(sequence, start + size) - start
         samples = start + size == length
         plan.rows.append(Row(sequence, start, size, samples))
         plan.tokens += size
         sequence.computed += size
         sequence.unread += samples
+        sequence.held = samples and sequence.guided
 
-    def _extend(self, sequence: AnySequence, count: int, plan: Plan[AnySequence]) -> None:
-        for page in self.pages.take(count):
-            plan.new_pages.append((sequence.slot, len(sequence.pages), page))
-            sequence.pages.append(page)
+    def _extend(self, sequence: AnySequence, pages: list[int], plan: Plan[AnySequence]) -> None:
+        plan.new_pages += [(sequence.slot, *entry) for entry in enumerate(pages, len(sequence.pages))]
+        sequence.pages += pages
 
     def _preempt(self, sequence: AnySequence) -> None:
         self._release(sequence)
-        self._waiting[sequence] = None
-        self._waiting.move_to_end(sequence, last=False)
+        self.waiting[sequence] = None
+        self.waiting.move_to_end(sequence, last=False)
         self.preemptions += 1
 
     def _release(self, sequence: AnySequence) -> None:
-        del self._running[sequence]
-        self.pages.give_back(sequence.pages)
-        self.slots.give_back([sequence.slot])
-        sequence.pages, sequence.slot, sequence.computed = [], 0, 0
+        del self.running[sequence]
+        if not (self._shares and self._sharing.end(sequence)):
+            self.cache.slots.give_back([sequence.slot])
+        self.cache.release_pages(sequence.pages)
+        sequence.unread -= sequence.held  # That token will never be sampled.
+        sequence.pages, sequence.slot, sequence.computed, sequence.held = [], 0, 0, False

@@ -4,11 +4,13 @@ import struct
 from collections import Counter
 
 import numpy as np
+import torch
 
 from graphsafe.engine.buckets import StepShape
 from graphsafe.engine.completion import Completion
+from graphsafe.engine.held import Ready
 from graphsafe.engine.params import GREEDY_BELOW
-from graphsafe.engine.scheduler import Plan
+from graphsafe.engine.plans import Plan
 from graphsafe.engine.step import DeviceStep
 from graphsafe.engine.transfers import Transfers
 from graphsafe.kernels.plan import FROM_DEVICE, Column
@@ -26,6 +28,23 @@ class Stager:
     def write_padding(self) -> None:
         self._on_device = []
         self._step.plan.zero_()
+
+    def copy_state(self, plan: Plan[Completion]) -> None:
+        for source, target in plan.slot_copies:
+            self._step.store.copy_slot(source, target)
+        if plan.page_copies:
+            pairs = self._transfers.upload([page for pair in plan.page_copies for page in pair], np.int64)
+            self._step.store.copy_pages(pairs[::2], pairs[1::2])
+
+    def write_held(self, ready: list[Ready], rows: int) -> None:
+        step, stage, width = self._step, self._transfers.stage, self._step.masks.shape[1]
+        words = [(it.completion.slot, 0, 0, 0, 1, *self._options[it.completion.slot]) for it in ready]
+        padding = [(0,) * len(Column)] * (rows - len(ready))
+        step.held_rows[:rows].copy_(stage(words + padding), non_blocking=True)
+        masks = b"".join(it.mask[:width] if it.mask else b"\xff" * width for it in ready)
+        bits = np.frombuffer(masks, np.uint8).reshape(-1, width)
+        step.masks[: len(ready)].copy_(stage(bits, np.uint8), non_blocking=True)
+        torch.stack([it.processed for it in ready], out=step.logits[: len(ready)])
 
     def write(self, plan: Plan[Completion], shape: StepShape) -> None:
         for completion in plan.admitted:
@@ -47,6 +66,7 @@ class Stager:
         tokens: list[int] = []
         for completion, start, size, samples in plan.rows:
             known = completion.token_ids[start : start + size]
+            samples = samples and not completion.guided
             words += (completion.slot, start if known else FROM_DEVICE, len(tokens), size, samples)
             words += self._options[completion.slot]
             tokens += known or (FROM_DEVICE,)

@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 from graphsafe.cache.allocator import pages_for
-from graphsafe.cache.state import allocate_state
+from graphsafe.cache.state import StateStore
 from graphsafe.engine.buckets import StepShape
-from graphsafe.engine.params import MAX_LOGPROBS
 from graphsafe.kernels.plan import Column, expand_plan
 from graphsafe.kernels.sampling import sample
 from graphsafe.layers.batch import Batch
@@ -23,6 +22,17 @@ class Limits:
     slots: int
     step_tokens: int
     max_length: int
+    shares: bool = False  # Whether prefixes are cached.
+    recurrent: bool = False
+
+    @property
+    def spare_slots(self) -> int:
+        """Checkpoints may use any free slot. These are theirs even while every sequence is running."""
+        return 4 + self.slots // 16 if self.shares and self.recurrent else 0
+
+    @property
+    def all_slots(self) -> int:
+        return self.slots + self.spare_slots
 
     @property
     def pages_per_slot(self) -> int:
@@ -42,20 +52,25 @@ class DeviceStep:
             return torch.empty(rows, model.vocab_size, dtype=dtype, device=device)
 
         self.model, self._piecewise = model, piecewise
-        self.state = allocate_state(model.state, limits.pages, limits.slots, device)
+        self.store = StateStore(model.state, limits.pages, limits.all_slots, device)
+        self.state = self.store.tensors
         self.plan = zeros(limits.slots * len(Column) + limits.step_tokens)  # Rows, then token ids.
         self.logits = by_token(max(limits.slots, RANKED_AT_ONCE), torch.float32)
         self.targets = zeros(len(self.logits))  # The token that `rank` rates in each row of the logits.
-        slots = limits.slots + 1
+        self.held_rows = zeros(limits.slots, len(Column))
+        self.masks = torch.empty(limits.slots, -(-model.vocab_size // 8), dtype=torch.uint8, device=device)
+        self._mask_bits = 1 << torch.arange(8, dtype=torch.uint8, device=device)
+        slots = limits.all_slots + 1
         self.page_table = zeros(slots, limits.pages_per_slot)
         self.lengths, self.last_tokens = zeros(slots), zeros(slots)
         self.bias, self.occurrences = by_token(slots, torch.float32), by_token(slots, torch.int32)
 
     @staticmethod
     def working_bytes(vocab_size: int, limits: Limits) -> int:
-        """The size of the page table, and of the three tables that are as wide as the vocabulary."""
+        """The size of the page table, and of the tables that are as wide as the vocabulary."""
         logits = max(limits.slots, RANKED_AT_ONCE) * vocab_size
-        return 4 * (logits + (limits.slots + 1) * (2 * vocab_size + limits.pages_per_slot))
+        by_slot = (limits.all_slots + 1) * (2 * vocab_size + limits.pages_per_slot)
+        return 4 * (logits + by_slot) + limits.slots * -(-vocab_size // 8)
 
     def run(self, shape: StepShape) -> tuple[Tensor, Tensor | None]:
         """Carry out the plan. Returns each row's token, and every hidden state if those are kept."""
@@ -74,14 +89,26 @@ class DeviceStep:
         self.model.write_logits(self.logits[: shape.rows], last)
         return hidden
 
-    def rank(self, rows: int) -> tuple[Tensor, Tensor]:
+    def sample_held(self, rows: int) -> Tensor:
+        """Sample `held_rows` from the logits, among the tokens that their masks allow."""
+        logits = self.logits[:rows]
+        for part, mask in zip(
+            logits.split(RANKED_AT_ONCE), self.masks[:rows].split(RANKED_AT_ONCE), strict=True
+        ):
+            banned = (mask[:, :, None] & self._mask_bits) == 0
+            part.masked_fill_(banned.flatten(1)[:, : part.shape[1]], -torch.inf)
+        return sample(
+            logits, self.held_rows[:rows], self.lengths, self.last_tokens, self.bias, self.occurrences
+        )
+
+    def rank(self, rows: int, width: int) -> tuple[Tensor, Tensor]:
         """Logprobs (the target's, then the best) and integers (the target's rank, then the best tokens)."""
         logprobs, integers = [], []
         parts = self.logits[:rows].split(RANKED_AT_ONCE), self.targets[:rows, None].split(RANKED_AT_ONCE)
         for logits, targets in zip(*parts, strict=True):
             scores = logits.log_softmax(1)
             own = scores.gather(1, targets.long())
-            best, best_tokens = scores.topk(min(MAX_LOGPROBS, scores.shape[1]))
+            best, best_tokens = scores.topk(min(width, scores.shape[1]))
             logprobs.append(torch.cat([own, best], 1))
             integers.append(torch.cat([(scores > own).sum(1, keepdim=True) + 1, best_tokens], 1))
         return torch.cat(logprobs), torch.cat(integers)

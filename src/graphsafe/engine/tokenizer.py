@@ -12,12 +12,15 @@ from graphsafe.errors import CheckpointError, InputError, brief, first_line
 
 _FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _CHARACTERS_PER_TOKEN = 8
+_ANCHOR = "\n"
+_ANSWER = "graphsafe-answer-goes-here"
 _CUT_TOKENS = 64  # More than cutting a text in two can add to the first part.
 
 
 class Tokenizer:
     def __init__(self, backend: Any) -> None:
         self.backend = backend
+        self._pieces: dict[int, str] = {}
 
     @staticmethod
     def load(folder: Path, config: Any) -> Tokenizer | None:
@@ -42,6 +45,20 @@ class Tokenizer:
                 return ids
             size *= 4
 
+    def encode_continuation(self, text: str, limit: int) -> list[int]:
+        """Without the space that some tokenizers put at the start of a text."""
+        ids, anchor = (self.encode(it, limit, add_special_tokens=False) for it in (text, _ANCHOR))
+        if len(ids) <= limit and self.decode(anchor + ids) != self.decode(anchor) + text:
+            joined = self.encode(_ANCHOR + text, limit, add_special_tokens=False)
+            if joined[: len(anchor)] == anchor:
+                return joined[len(anchor) :]
+        return ids
+
+    def piece(self, token: int) -> str:
+        if token not in self._pieces:
+            self._pieces[token] = self.decode([token])
+        return self._pieces[token]
+
     def decode(self, ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
         return self.backend.decode(ids, skip_special_tokens, clean_up_tokenization_spaces=False)
 
@@ -59,6 +76,14 @@ class Tokenizer:
             )
         except Exception as error:  # A template is a program, and may raise anything.
             raise InputError(f"the chat template refused these messages: {first_line(error)}") from None
+
+    def render_next_turn(self, text: str, options: Mapping[str, Any]) -> str:
+        """What the template writes from the end of one answer to the start of the next."""
+        turns = (("user", "?"), ("assistant", _ANSWER), ("user", text))
+        rendered = self.render_chat([{"role": role, "content": it} for role, it in turns], options)
+        if _ANSWER not in rendered:
+            raise InputError("the chat template drops earlier answers, so a turn cannot be added")
+        return rendered.partition(_ANSWER)[2]
 
 
 def _checked_message(message: object) -> dict[str, Any]:

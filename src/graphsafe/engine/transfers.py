@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 
@@ -21,7 +22,7 @@ class Transfers:
     def on_stream(self) -> AbstractContextManager[object]:
         return torch.cuda.stream(self._stream) if self._stream else nullcontext()
 
-    def stage(self, values: Sequence[float], dtype: type = np.int32) -> Tensor:
+    def stage(self, values: ArrayLike, dtype: type = np.int32) -> Tensor:
         host = torch.from_numpy(np.array(values, dtype=dtype))
         return host.pin_memory() if self._stream else host
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from graphsafe.cache.state import Variants
 from graphsafe.layers.batch import Batch
 
 
@@ -12,6 +13,10 @@ from graphsafe.layers.batch import Batch
 class Rope:
     frequencies: Tensor  # float32 [head_width / 2]
     magnitude: Tensor  # float32 []
+
+    @property
+    def variants(self) -> Variants:
+        return Variants()
 
     def turns(self, batch: Batch) -> Tensor:
         """[tokens, head_width / 2, 2]: cosines and sines.
@@ -32,6 +37,10 @@ class LongRope(Rope):
     long_frequencies: Tensor
     trained_length: int
 
+    @property
+    def variants(self) -> Variants:
+        return Variants(self.trained_length)
+
     def _frequencies(self, spans: Tensor) -> Tensor:
         return torch.where(spans > self.trained_length, self.long_frequencies, self.frequencies)
 
@@ -42,6 +51,10 @@ class DynamicRope(Rope):
 
     factor: float
     trained_length: int
+
+    @property
+    def variants(self) -> Variants:
+        return Variants(self.trained_length, longer_are_alike=False)
 
     def _frequencies(self, spans: Tensor) -> Tensor:
         growth = 1 + self.factor * (spans - self.trained_length).clamp(min=0).float() / self.trained_length

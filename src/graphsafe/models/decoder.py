@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from graphsafe.cache.state import StateSpec
+from graphsafe.cache.state import StateSpec, Variants
 from graphsafe.layers.batch import Batch
 from graphsafe.layers.block import Block
 from graphsafe.layers.linear import Linear
@@ -32,6 +32,10 @@ class Decoder:
     @property
     def state(self) -> list[StateSpec]:
         return [spec for block in self.blocks for spec in block.state]
+
+    @property
+    def variants(self) -> Variants:
+        return self.rope.variants if self.rope else Variants()
 
     def forward(self, batch: Batch) -> Tensor:
         if self.rope:

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from graphsafe.cache.state import StateSpec
+from graphsafe.cache.state import StateSpec, Variants
 from graphsafe.layers.batch import Batch
 
 
@@ -13,6 +13,10 @@ class Model(Protocol):
     @property
     def state(self) -> Sequence[StateSpec]:
         """What its layers remember. `Batch.state` holds the tensors."""
+
+    @property
+    def variants(self) -> Variants:
+        """Which prompts may share their state."""
 
     @property
     def expert_loads(self) -> Sequence[Tensor]:

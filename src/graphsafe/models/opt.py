@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn import functional
 
-from graphsafe.cache.state import KVPlane
+from graphsafe.cache.state import KVPlane, Variants
 from graphsafe.layers.attention import Attention
 from graphsafe.layers.batch import Batch
 from graphsafe.layers.block import MLP
@@ -20,6 +20,7 @@ _EPS = 1e-5
 
 class Opt:
     expert_loads = ()
+    variants = Variants()
 
     def __init__(self, config: Any, weights: Weights) -> None:
         hidden, narrow, biased = config.hidden_size, config.word_embed_proj_dim, config.enable_bias

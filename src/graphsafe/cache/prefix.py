@@ -1,0 +1,198 @@
+"""Owns the pages and slots, and remembers which token sequences the unused ones still hold.
+
+Full pages form a tree, and are shared. A checkpoint is a place to resume from within a page: it names the
+page to copy and, for a recurrent model, a slot with the state. A sequence only appends to its pages, so a
+checkpoint may name one that its owner is still filling.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, OrderedDict, deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from graphsafe.cache.allocator import PAGE_TOKENS, Allocator
+
+_MOST_IDLE_PAGES = 1 << 17  # Bounds the host's memory where pages cost the device none.
+
+
+@dataclass(eq=False, slots=True)
+class _Entry:
+    """A full page, or a checkpoint if it has fewer tokens."""
+
+    home: dict[tuple[int, ...], _Entry]
+    tokens: tuple[int, ...]
+    page: int = 0
+    slot: int = 0
+    next_pages: dict[tuple[int, ...], _Entry] = field(default_factory=dict)
+    checkpoints: dict[tuple[int, ...], _Entry] = field(default_factory=dict)
+
+
+class Match(NamedTuple):
+    length: int  # The tokens that need not be computed.
+    shared: list[int]  # Their full pages.
+    page: int = 0  # What to copy for the rest of them, if there is a rest.
+    slot: int = 0
+    seen: int = 0  # How far full pages match. A recurrent model may lack the state to use them.
+
+
+class PrefixCache:
+    def __init__(self, pages: int, slots: int, spare_slots: int) -> None:
+        self.pages, self.slots = Allocator(pages), Allocator(slots + spare_slots)
+        self.recurrent = spare_slots > 0  # Only such a model is given any.
+        # The checkpoints last resumed from. Otherwise the ones that branches leave would push out their root.
+        self._proven: deque[_Entry] = deque(maxlen=max(1, spare_slots // 2))
+        self._roots: dict[int, _Entry] = {}
+        self._users: Counter[int] = Counter()  # By page: the running sequences that hold it.
+        self._entries: dict[int, list[_Entry]] = {}  # By page.
+        # What may be evicted, the longest unused first.
+        self.idle_pages: OrderedDict[int, None] = OrderedDict()
+        self.idle_slots: OrderedDict[int, _Entry] = OrderedDict()
+
+    @property
+    def available_pages(self) -> int:
+        return self.pages.free + len(self.idle_pages)
+
+    @property
+    def available_slots(self) -> int:
+        return self.slots.free + len(self.idle_slots)
+
+    def find(self, variant: int, tokens: Sequence[int], limit: int) -> Match:
+        """The longest reusable start of `tokens[:limit]`. Variants share nothing with each other."""
+        if variant not in self._roots:
+            return Match(0, [])
+        path = [self._roots[variant]]
+        for start in range(0, limit - PAGE_TOKENS + 1, PAGE_TOKENS):
+            if (entry := path[-1].next_pages.get(tuple(tokens[start : start + PAGE_TOKENS]))) is None:
+                break
+            path.append(entry)
+        seen = (len(path) - 1) * PAGE_TOKENS
+        while path:
+            start = (len(path) - 1) * PAGE_TOKENS
+            found = _longest_checkpoint(path[-1], tuple(tokens[start : min(limit, start + PAGE_TOKENS - 1)]))
+            if found or not self.recurrent:
+                rest, shared = found or _Entry({}, ()), [entry.page for entry in path[1:]]
+                return Match(start + len(rest.tokens), shared, rest.page, rest.slot, seen)
+            path.pop()
+        return Match(0, [], seen=seen)
+
+    def cost(self, match: Match, pages: int) -> int:
+        """How many of the available pages it takes to hold `pages`, starting with the match."""
+        return pages - sum(page not in self.idle_pages for page in match.shared)
+
+    def hold(self, match: Match) -> None:
+        """Pins its full pages. What is to be copied only moves to the back of the line for eviction."""
+        self._users.update(match.shared)
+        for page in match.shared:
+            self.idle_pages.pop(page, None)
+        if match.page in self.idle_pages:
+            self.idle_pages.move_to_end(match.page)
+        if match.slot:
+            self.idle_slots.move_to_end(match.slot)
+            if (entry := self.idle_slots[match.slot]) in self._proven:
+                self._proven.remove(entry)
+            self._proven.append(entry)
+
+    def take_pages(self, count: int) -> list[int]:
+        while self.pages.free < count and self.idle_pages:
+            self._evict_page()
+        pages = sorted(self.pages.take(count))  # A CPU reads a run of neighbours without copying it.
+        self._users.update(pages)
+        return pages
+
+    def take_slot(self) -> int:
+        if not self.slots.free and self.idle_slots:
+            unproven = (entry for entry in self.idle_slots.values() if entry not in self._proven)
+            self._drop(next(unproven, None) or next(iter(self.idle_slots.values())))
+        return self.slots.take(1)[0]
+
+    def release_pages(self, pages: list[int]) -> None:
+        unwanted = []
+        for page in reversed(pages):  # So that a sequence is evicted from its end.
+            self._users[page] -= 1
+            if not self._users[page]:
+                del self._users[page]
+                if page in self._entries:
+                    self.idle_pages[page] = None
+                else:
+                    unwanted.append(page)
+        self.pages.give_back(unwanted[::-1])
+        while len(self.idle_pages) > _MOST_IDLE_PAGES:
+            self._evict_page()
+
+    def record(
+        self,
+        variant: int,
+        tokens: Sequence[int],
+        pages: list[int],
+        length: int,
+        checkpoints: Mapping[int, int],
+    ) -> None:
+        """The caller holds `pages`, with `length` tokens in them. It gives up each checkpoint's slot."""
+        path = [self._roots.setdefault(variant, _Entry({}, ()))]
+        for start, page in zip(range(0, length - PAGE_TOKENS + 1, PAGE_TOKENS), pages, strict=False):
+            path.append(self._place(path[-1].next_pages, tokens[start : start + PAGE_TOKENS], page))
+        for position, slot in checkpoints.items():
+            index, rest = divmod(position, PAGE_TOKENS)
+            if rest or slot:
+                page = pages[index] if rest else 0
+                entry = self._place(path[index].checkpoints, tokens[position - rest : position], page)
+                self._set_slot(entry, slot)
+
+    def forget(self) -> None:
+        """Drop all that is remembered. Running sequences keep what they hold."""
+        for root in self._roots.values():
+            for entry in [*root.next_pages.values(), *root.checkpoints.values()]:
+                self._drop(entry)
+
+    def _place(self, home: dict[tuple[int, ...], _Entry], tokens: Sequence[int], page: int) -> _Entry:
+        """A newer copy replaces an older one, so that a path's pages are in use, and age, together."""
+        key = tuple(tokens)
+        if (entry := home.get(key)) is None:
+            entry = home[key] = _Entry(home, key)
+        self._set_page(entry, page)
+        return entry
+
+    def _evict_page(self) -> None:
+        for entry in list(self._entries[next(iter(self.idle_pages))]):
+            self._drop(entry)
+
+    def _drop(self, first: _Entry) -> None:
+        doomed = [first]
+        while doomed:
+            entry = doomed.pop()
+            doomed += [*entry.next_pages.values(), *entry.checkpoints.values()]
+            del entry.home[entry.tokens]
+            self._set_page(entry, 0)
+            self._set_slot(entry, 0)
+
+    def _set_page(self, entry: _Entry, page: int) -> None:
+        old, entry.page = entry.page, page
+        if old == page:
+            return
+        if page:
+            self._entries.setdefault(page, []).append(entry)
+        if old:
+            self._entries[old].remove(entry)
+            if not self._entries[old]:
+                del self._entries[old]
+                if old in self.idle_pages:
+                    del self.idle_pages[old]
+                    self.pages.give_back([old])
+
+    def _set_slot(self, entry: _Entry, slot: int) -> None:
+        if entry.slot:
+            del self.idle_slots[entry.slot]
+            self.slots.give_back([entry.slot])
+        entry.slot = slot
+        if slot:
+            self.idle_slots[slot] = entry
+
+
+def _longest_checkpoint(entry: _Entry, tokens: tuple[int, ...]) -> _Entry | None:
+    if entry.checkpoints:
+        for length in range(len(tokens), -1, -1):
+            if found := entry.checkpoints.get(tokens[:length]):
+                return found
+    return None
