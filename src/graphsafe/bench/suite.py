@@ -7,6 +7,7 @@ import math
 import statistics
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -79,13 +80,19 @@ class Suite:
             method += f"; floors at {self._bandwidth / 1e9:,.0f} GB/s"
         return f"{device}; {self._dtype_name}; torch {torch.__version__}; {method}"
 
-    def run(self, name: str, workloads: Sequence[str]) -> Iterator[Result]:
+    @contextmanager
+    def engine_options(self, name: str) -> Iterator[dict[str, Any]]:
+        """For `LLM`. A shape's folder lasts as long as the block."""
         with tempfile.TemporaryDirectory() as scratch:
             options: dict[str, Any] = {"model": name, "graphs": self._graphs}
             options |= {"device": str(self.device), "dtype": self._dtype_name}
             if name in SHAPES:
                 Path(scratch, "config.json").write_text(json.dumps(SHAPES[name]))
                 options |= {"model": scratch, "load_format": "dummy"}
+            yield options
+
+    def run(self, name: str, workloads: Sequence[str]) -> Iterator[Result]:
+        with self.engine_options(name) as options:
             if labels := [label for label in workloads if label in WORKLOADS]:
                 serial = self._serial(name, options, labels) if self._with_serial else {}
                 with LLM(**options) as llm:
@@ -104,7 +111,7 @@ class Suite:
         self, name: str, llm: LLM, folder: str, labels: list[str], *, with_peer: bool = True
     ) -> Iterator[Result]:
         checkpoint = Checkpoint(folder)
-        prompts, ours = random_prompts(checkpoint.config.vocab_size), partial(_generate, llm)
+        prompts, ours = random_prompts(checkpoint.config.vocab_size), partial(generate_greedily, llm)
         theirs = None
         if with_peer and self._with_transformers:
             from graphsafe.bench.peer import transformers_generate  # Its imports take seconds.
@@ -119,7 +126,9 @@ class Suite:
             after = llm.stats()
             used = _experts_used(llm, prompts(workload.requests, workload.prompt_tokens), workload.new_tokens)
             replayed = (after.replayed_steps - before.replayed_steps) / (after.steps - before.steps)
-            checked = _generate(llm, prompts(workload.requests, workload.prompt_tokens), 4, logprobs=0)
+            checked = generate_greedily(
+                llm, prompts(workload.requests, workload.prompt_tokens), 4, logprobs=0
+            )
             if not all(math.isfinite(result.outputs[0].cumulative_logprob) for result in checked):
                 raise InputError(f"{name} gives logits that are not finite in {self._dtype_name}")
             least = peer = None
@@ -175,9 +184,10 @@ def _experts_used(llm: LLM, prompts: list[list[int]], new_tokens: int) -> tuple[
     """
 
     def loads_of(tokens: int) -> torch.Tensor:
+        llm.reset_prefix_cache()
         before = torch.tensor(llm.expert_loads())
         if tokens:
-            _generate(llm, prompts, tokens)
+            generate_greedily(llm, prompts, tokens)
         return torch.tensor(llm.expert_loads()) - before
 
     if not llm.expert_loads():
@@ -187,7 +197,9 @@ def _experts_used(llm: LLM, prompts: list[list[int]], new_tokens: int) -> tuple[
     return used.sum().item() / len(used), used.shape[1]
 
 
-def _generate(llm: LLM, prompts: list[list[int]], new_tokens: int, logprobs: int | None = None) -> Any:
+def generate_greedily(
+    llm: LLM, prompts: list[list[int]], new_tokens: int, logprobs: int | None = None
+) -> Any:
     params = SamplingParams(
         temperature=0, repetition_penalty=1, ignore_eos=True, max_tokens=new_tokens, logprobs=logprobs
     )

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 Generate = Callable[[list[list[int]], int], object]  # Prompts, and exactly how many tokens to add to each.
+Prompts = Callable[[int, int], list[list[int]]]  # How many, and how long.
 
 
 @dataclass(frozen=True)
@@ -15,7 +16,7 @@ class Workload:
     prompt_tokens: int
     new_tokens: int
 
-    def measure(self, generate: Generate, prompts: Callable[[int, int], list[list[int]]]) -> float:
+    def measure(self, generate: Generate, prompts: Prompts) -> float:
         def seconds(new_tokens: int) -> float:
             fresh = prompts(self.requests, self.prompt_tokens)
             started = time.perf_counter()
@@ -38,7 +39,7 @@ WORKLOADS = {
 }
 
 
-def random_prompts(vocab_size: int) -> Callable[[int, int], list[list[int]]]:
+def random_prompts(vocab_size: int) -> Prompts:
     """A source of prompts that never repeats itself."""
     draw = random.Random(0)
     return lambda count, length: [draw.choices(range(vocab_size), k=length) for _ in range(count)]

@@ -5,23 +5,25 @@ import sys
 
 import typer
 
-from graphsafe.cli import check
+from graphsafe.cli import check, program
 from graphsafe.cli.bench import bench
 from graphsafe.cli.chat import chat
 from graphsafe.cli.generate import generate
+from graphsafe.cli.serve import serve
 from graphsafe.cli.terminal import note
 from graphsafe.errors import InputError
 
 _BAD_INPUT, _INTERRUPTED, _BROKEN_PIPE = 2, 130, 141
 
 app = typer.Typer(
-    help="Generate text through safe CUDA graphs, and check your own code for graph hazards.",
+    help="Run and serve models through safe CUDA graphs, and check your own code for graph hazards.",
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for _command in (generate, chat, bench):
+for _command in (generate, chat, serve, bench):
     app.command()(_command)
+app.command("run", cls=program.Command)(program.run_program)
 app.command(context_settings=check.SETTINGS)(check.check)
 
 

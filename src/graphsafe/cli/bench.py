@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
@@ -13,6 +14,7 @@ from graphsafe.cli.terminal import note, show
 from graphsafe.errors import InputError, require_choice, require_integer
 
 _WORKLOADS = ("latency", "throughput", "prefill", "long", "startup")
+_SERVING_CASES = ("branches", "http", "soak")
 _CASES = ("call", "bert", "generate")
 _STREAM_CASES = (
     "inception",
@@ -28,6 +30,7 @@ _STREAM_CASES = (
 _STREAM_COLUMNS = "{:<34} {:>10} {:>10} {:>6} {:>8} {:>10} {:>6} {:>8}\n"
 _CONTENDERS = ("graphsafe", "eager", "bare graph", "torch.compile")
 _GRAPHED_COLUMNS = "{:<34} {:>10} {:>10} {:>11} {:>14}\n"
+_SERVING_COLUMNS = "{:<18} {:<30} {:>9} {:>13} {:>9} {:>6}\n"
 _COLUMNS = "{:<18} {:<21} {:>9} {:>6} {:>10} {:>12} {:>8} {:>9} {:>12}\n"
 
 
@@ -45,6 +48,12 @@ def bench(
         bool,
         Option("--graphed", help=f"Time graphed and accelerate instead. Workloads: {', '.join(_CASES)}."),
     ] = False,
+    serving: Annotated[
+        bool,
+        Option(
+            "--serving", help=f"Time contexts and the server instead. Workloads: {', '.join(_SERVING_CASES)}."
+        ),
+    ] = False,
     compiled: Annotated[
         bool, Option("--compile/--no-compile", help="With --graphed: time torch.compile.")
     ] = True,
@@ -59,7 +68,10 @@ def bench(
     as_json: Annotated[bool, Option("--json", help="Print JSON Lines instead of a table.")] = False,
 ) -> None:
     """Measure speed through LLM.generate. By default a GPU runs every shape, and a CPU the smallest."""
-    choices = (_STREAM_CASES if streams else _CASES) if graphed else _WORKLOADS
+    if serving and (graphed or streams or transformers):
+        raise InputError("--serving goes with none of --graphed, --streams and --transformers")
+    engine_choices = _SERVING_CASES if serving else _WORKLOADS
+    choices = (_STREAM_CASES if streams else _CASES) if graphed else engine_choices
     workloads = [require_choice("--workload", name, choices) for name in workload or ()]
     require_integer("--repeats", repeats, 1)
     from graphsafe.bench.suite import Suite
@@ -73,8 +85,12 @@ def bench(
         else:
             _bench_graphed(suite, workloads or choices, repeats, with_compile=compiled, as_json=as_json)
         return
-    on_gpu = suite.device.type == "cuda"
-    names = [*(models or ()), *(model or ())] or list(SHAPES)[: None if on_gpu else 1]
+    on_gpu, named = suite.device.type == "cuda", [*(models or ()), *(model or ())]
+    if serving:
+        names = named or ["llama-3.2-1b" if on_gpu else next(iter(SHAPES))]
+        _bench_serving(suite, names, workloads or choices, repeats, as_json=as_json)
+        return
+    names = named or list(SHAPES)[: None if on_gpu else 1]
     heading = _COLUMNS.format(
         "model",
         "workload",
@@ -132,6 +148,31 @@ def _bench_streams(suite: Any, cases: Sequence[str], repeats: int, *, as_json: b
             ratios = f"{serial / four:.2f}", f"{max(row.graph_bytes) / row.graph_bytes[0]:.2f}"
             line = _STREAM_COLUMNS.format(f"{row.workload}, {row.unit}", *cells, *ratios)
             show(json.dumps(asdict(row)) + "\n" if as_json else line)
+
+
+def _bench_serving(
+    suite: Any, names: list[str], cases: Sequence[str], repeats: int, *, as_json: bool
+) -> None:
+    from graphsafe.bench import serving
+    from graphsafe.bench.made_up_tokenizer import save_tokenizer
+
+    note(suite.describe(floors=False))
+    show("" if as_json else _SERVING_COLUMNS.format("model", "workload", "graphsafe", "against", "", "ratio"))
+    for name in names:
+        with suite.engine_options(name) as options:
+            if name in SHAPES:
+                save_tokenizer(Path(options["model"]), SHAPES[name]["vocab_size"])
+            for row in serving.measure(cases, options, repeats):
+                if as_json or not isinstance(row, serving.Comparison):
+                    show(json.dumps({"model": name, **asdict(row)}) + "\n")
+                    continue
+                cells = (
+                    _figure(row.value),
+                    row.other,
+                    _figure(row.other_value),
+                    f"{row.value / row.other_value:.2f}",
+                )
+                show(_SERVING_COLUMNS.format(name, f"{row.workload}, {row.unit}", *cells))
 
 
 def _figure(value: float | None) -> str:

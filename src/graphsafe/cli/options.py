@@ -37,6 +37,7 @@ class ModelOptions:
     max_num_batched_tokens: Annotated[int, Option(help="The most tokens in one step.")] = 2048
     kv_cache_tokens: Annotated[int | None, Option(help="The size of the cache.")] = None
     gpu_memory_utilization: Annotated[float | None, Option(help="The share of the GPU to fill.")] = None
+    enable_prefix_caching: Annotated[bool, Option(help="Reuse what earlier prompts computed.")] = True
     load_format: Annotated[str, Option(help="auto, or dummy for random weights.")] = "auto"
 
     def load(self) -> LLM:

@@ -1,0 +1,145 @@
+"""`/v1/chat/completions`."""
+
+from __future__ import annotations
+
+import re
+import secrets
+from typing import TYPE_CHECKING, Any
+
+from graphsafe.engine.outputs import Delta, Logprob, Logprobs
+from graphsafe.engine.prompts import Prompt
+from graphsafe.errors import InputError, brief
+from graphsafe.server.bodies import ChatBody, Function, Tool, shaped
+from graphsafe.server.conversations import conversation, forced_call
+from graphsafe.server.jobs import Choice, Job, require_token_budget
+from graphsafe.server.replies import (
+    CHANNEL,
+    MESSAGE,
+    TAGS,
+    THINK,
+    THINK_END,
+    ChannelReply,
+    Reply,
+    TaggedReply,
+)
+from graphsafe.server.sampling import in_own_words, refuse_unsupported, sampling_params
+from graphsafe.server.vocabulary import Vocabulary, finite
+
+if TYPE_CHECKING:
+    from graphsafe.engine.completion import Completion
+    from graphsafe.engine.requests import Reception
+
+_TEMPLATE_FIELDS = ("reasoning_effort", "add_generation_prompt", "continue_final_message")
+
+
+class Dialect:
+    """How this model marks the parts of a reply, going by its special tokens."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        special = set(vocabulary.special.values())
+        self.channels = {CHANNEL, MESSAGE} <= special
+        self.needs_special_tokens = self.channels or not special.isdisjoint(TAGS)
+        others = sorted(special.difference(TAGS), key=len, reverse=True)
+        self.unwanted = re.compile("|".join(map(re.escape, others)) or "(?!)")
+
+
+def accept_chat(
+    body: ChatBody, reception: Reception, vocabulary: Vocabulary, dialect: Dialect, name: str
+) -> Job:
+    refuse_unsupported(body)
+    if body.top_logprobs and not body.logprobs:
+        raise InputError("top_logprobs needs logprobs to be true", field="top_logprobs")
+    functions, forced = _callable_functions(body)
+    variables = {it: getattr(body, it) for it in _TEMPLATE_FIELDS if getattr(body, it) is not None}
+    variables |= body.chat_template_kwargs or {}
+    with in_own_words(body, prompt="messages", **({"structured_outputs": "tools"} if forced else {})):
+        params = sampling_params(
+            body, n=body.n or 1, logprobs=body.top_logprobs or 0 if body.logprobs else None
+        )
+        if forced:
+            params.structured_outputs = forced_call(functions)
+        strips = dialect.needs_special_tokens and params.skip_special_tokens and not params.constraint
+        params.skip_special_tokens &= not strips
+        prompt = reception.read(conversation(reception.tokenizer, body.messages, variables, body.tools))
+        thinking = (prompt.text or "").rstrip().endswith(THINK)
+        if params.constraint and (thinking or dialect.channels):  # A grammar leaves no room for reasoning.
+            prompt = _followed_by(
+                prompt, f"{THINK_END}\n\n" if thinking else f"{CHANNEL}final{MESSAGE}", reception
+            )
+        require_token_budget(len(prompt.token_ids) * params.n, "messages")
+        request = reception.start(prompt, reception.resolve(params))
+
+    def new_reply() -> Reply:
+        if params.constraint and not forced:
+            return Reply()
+        if dialect.channels and not forced:
+            return ChannelReply()
+        return TaggedReply({it.name for it in functions}, thinking=thinking and not forced)
+
+    unwanted = dialect.unwanted if strips and not dialect.channels else None
+    choices: dict[Completion, Choice] = {
+        it: _ChatChoice(body, vocabulary, new_reply(), unwanted) for it in request.completions
+    }
+    return Job(body, name, ("chatcmpl", "chat.completion", "chat.completion.chunk"), [request], choices)
+
+
+def _callable_functions(body: ChatBody) -> tuple[list[Function], bool]:
+    """Those that the reply may call, and whether it must."""
+    functions = [tool.function for tool in shaped(body.tools or [], list[Tool], within="tools")]
+    choice = body.tool_choice or "auto"
+    if isinstance(choice, Tool):
+        if not (functions := [it for it in functions if it.name == choice.function.name]):
+            raise InputError(
+                f"tool_choice names {brief(choice.function.name)}, which is not in tools", field="tool_choice"
+            )
+    elif choice == "required" and not functions:
+        raise InputError("tool_choice is required, and there are no tools", field="tool_choice")
+    return [] if choice == "none" else functions, choice not in ("none", "auto")
+
+
+def _followed_by(prompt: Prompt, text: str, reception: Reception) -> Prompt:
+    assert reception.tokenizer is not None
+    return Prompt(
+        None, prompt.token_ids + reception.tokenizer.encode_continuation(text, reception.max_length)
+    )
+
+
+class _ChatChoice:
+    def __init__(
+        self, body: ChatBody, vocabulary: Vocabulary, reply: Reply, unwanted: re.Pattern[str] | None
+    ) -> None:
+        self._body, self._vocabulary, self._reply, self._unwanted = body, vocabulary, reply, unwanted
+        self._calls, self._begun = 0, False
+
+    def render(self, delta: Delta, *, streamed: bool) -> dict[str, Any]:
+        text = self._unwanted.sub("", delta) if self._unwanted else delta.text
+        parts = self._reply.feed(text, final=delta.finish_reason is not None)
+        message: dict[str, Any] = {} if self._begun else {"role": "assistant", "content": ""}
+        self._begun = True
+        if parts.content:
+            message["content"] = parts.content
+        if parts.reasoning:  # Clients disagree on the name.
+            message["reasoning"] = message["reasoning_content"] = parts.reasoning
+        for name, arguments in parts.calls:
+            if self._calls and self._body.parallel_tool_calls is False:
+                break
+            function = {"name": name, "arguments": arguments}
+            call = {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
+            message.setdefault("tool_calls", []).append({"index": self._calls, **call} if streamed else call)
+            self._calls += 1
+        if self._calls and not streamed:
+            message["content"] = parts.content or None
+        fields: dict[str, Any] = {"delta" if streamed else "message": message, "logprobs": None}
+        if delta.logprobs is not None:
+            fields["logprobs"] = {"content": list(map(self._entry, delta.token_ids, delta.logprobs))}
+        if self._calls and delta.finish_reason == "stop":
+            fields["finish_reason"] = "tool_calls"
+        return fields
+
+    def _entry(self, token: int, rated: Logprobs) -> dict[str, Any]:
+        best = sorted(rated.items(), key=lambda it: it[1].rank)[: self._body.top_logprobs or 0]
+        return {**self._rating(token, rated[token]), "top_logprobs": [self._rating(*it) for it in best]}
+
+    def _rating(self, token: int, rating: Logprob) -> dict[str, Any]:
+        raw = self._vocabulary.raw(token)
+        return {"token": self._vocabulary.name(token), "logprob": finite(rating), "bytes": list(raw)}

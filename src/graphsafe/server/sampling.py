@@ -1,0 +1,78 @@
+"""From a request's fields to the engine's parameters, and back to those fields for an error."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from graphsafe.engine.params import SamplingParams
+from graphsafe.errors import InputError
+from graphsafe.server.bodies import GenerationBody, SamplingBody
+
+_SAME_NAMES = (
+    "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty",
+    "logit_bias", "seed", "stop_token_ids", "ignore_eos", "skip_special_tokens", "include_stop_str_in_output",
+)  # fmt: skip
+_GUIDED = ("guided_json", "guided_regex", "guided_choice", "guided_grammar")
+
+
+def token_limit(body: SamplingBody) -> int | None:
+    return body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
+
+
+def sampling_params(body: SamplingBody, **overrides: Any) -> SamplingParams:
+    options = {name: value for name in _SAME_NAMES if (value := getattr(body, name)) is not None}
+    stops = [body.stop] if isinstance(body.stop, str) else body.stop or []
+    options |= {"stop": [it for it in stops if it], "max_tokens": token_limit(body)}
+    if structures := _structures(body):
+        if len(structures) > 1:
+            raise InputError(f"give only one of {' and '.join(structures)}", field=list(structures)[-1])
+        (options["structured_outputs"],) = structures.values()
+    return SamplingParams(**{**options, **overrides})
+
+
+def is_structured(body: SamplingBody) -> bool:
+    return bool(_structures(body))
+
+
+def refuse_unsupported(body: GenerationBody) -> None:
+    for field, given, advice in (
+        ("best_of", (body.best_of or 1) > (body.n or 1), "ask for n with logprobs, and choose"),
+        ("min_tokens", body.min_tokens and not body.ignore_eos, "ignore_eos gives exactly max_tokens"),
+        ("use_beam_search", body.use_beam_search, "use /v1/programs/beam_search"),
+        ("logits_processors", body.logits_processors, "the server never runs uploaded code"),
+        ("chat_template", body.chat_template, "the server never runs uploaded code"),
+        ("functions", body.functions, "use tools"),
+        ("suffix", body.suffix, "write the model's fill-in tokens in the prompt"),
+    ):
+        if given:
+            raise InputError(f"{field} is not supported; {advice}", field=field)
+
+
+@contextmanager
+def in_own_words(body: SamplingBody, **names: str) -> Iterator[None]:
+    """An error inside names the field as the request spelled it."""
+    try:
+        yield
+    except InputError as error:
+        if body.max_completion_tokens is not None:
+            names["max_tokens"] = "max_completion_tokens"
+        if error.field == "structured_outputs":
+            names.setdefault(error.field, next(iter(_structures(body)), error.field))
+        error.field = names.get(error.field or "", error.field)
+        raise
+
+
+def _structures(body: SamplingBody) -> dict[str, dict[str, Any]]:
+    """By the field that asks for each."""
+    found = {
+        it: {it.removeprefix("guided_"): value} for it in _GUIDED if (value := getattr(body, it)) is not None
+    }
+    if body.structured_outputs:
+        found["structured_outputs"] = body.structured_outputs
+    if (wanted := body.response_format) and wanted.type == "json_object":
+        found["response_format"] = {"json_object": True}
+    elif wanted and wanted.type == "json_schema":
+        if wanted.json_schema is None or wanted.json_schema.schema is None:
+            raise InputError("response_format.json_schema.schema is required", field="response_format")
+        found["response_format"] = {"json": wanted.json_schema.schema}
+    return found
