@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from graphsafe.cli import run
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLES = [
@@ -13,8 +15,11 @@ EXAMPLES = [
 
 
 @pytest.mark.parametrize("code", EXAMPLES)
-def test_the_examples_run(code, capsys):
+def test_the_examples_run(code, capsys, tmp_path, talker):
     exec(code, {"__name__": "example"})
+    if "async def main(context" in code:  # A file for `graphsafe run`.
+        (file := tmp_path / "example.py").write_text(code)
+        assert run(["run", str(file), "Hello", "--max-tokens=8", "--seed=1", f"--model={talker}"]) == 0
     assert "assert" in code or capsys.readouterr().out.strip()
 
 

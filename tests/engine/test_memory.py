@@ -91,17 +91,14 @@ def test_mxfp4_experts_stay_packed(tiny):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["llama-3.2-1b", "qwen3-8b", "granite-4.0-h-tiny"])
 def test_all_graphs_together_take_under_a_gigabyte(shape, name):
-    with LLM(shape(name), load_format="dummy", kv_cache_tokens=1024) as llm, torch.inference_mode():
-        runner, sizes = llm._driver.loop.runner, range(1, 257)
+    with LLM(shape(name), load_format="dummy", kv_cache_tokens=1024) as llm:
+        sizes = range(1, 257)
         decodes = {pad(StepShape(True, rows, rows), 2048, 256) for rows in sizes}
         mixed = {
             pad(StepShape(False, 8 * size, rows), 2048, 256) for size in sizes for rows in (1, 8, 64, 256)
         }
-        for bucket in sorted([*decodes, *mixed] * 2):  # The second call captures.
-            runner._rehearse(bucket)
-            if bucket.decode:
-                runner._rank(bucket.rows)
+        llm._driver.loop.prepare()
         graphs = llm.stats().graphs
     print(f"{graphs.graphs} graphs take {graphs.bytes / 2**20:.0f} MiB")
-    assert graphs.graphs == 2 * len(decodes) + len(mixed)
+    assert graphs.graphs == 3 * len(decodes) + len(mixed)
     assert graphs.bytes < 1e9

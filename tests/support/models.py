@@ -247,7 +247,7 @@ def oracle_logits(model, prompt, tokens):
 def poison(llm):
     """Fill all that the engine has not written yet with NaN, so that reading it shows."""
     step = device_step(llm)
-    for tensor in (*step.state.values(), step.logits, step.bias):
+    for tensor in (*step.state.values(), step.logits, step.hidden, step.bias):
         tensor.fill_(float("nan"))
     step.occurrences.fill_(7)
     return llm

@@ -10,7 +10,6 @@ class StepShape(NamedTuple):
     decode: bool
     tokens: int
     rows: int
-    keeps_hidden: bool = False  # Prompt logprobs need every token's hidden state.
 
 
 def round_up(size: int, limit: int) -> int:
@@ -21,7 +20,7 @@ def round_up(size: int, limit: int) -> int:
 
 
 def every_shape(max_tokens: int, max_rows: int) -> list[StepShape]:
-    """Of the steps that keep no hidden states, the largest first: the rest then fit in its memory."""
+    """The largest first: the rest then fit in its memory."""
     tokens, rows = ({round_up(size, most) for size in range(1, most + 1)} for most in (max_tokens, max_rows))
     exact = [StepShape(True, count, count) for count in rows]
     exact += [StepShape(False, size, count) for size in tokens for count in rows if count <= size]
@@ -31,8 +30,8 @@ def every_shape(max_tokens: int, max_rows: int) -> list[StepShape]:
 def pad(shape: StepShape, max_tokens: int, max_rows: int) -> StepShape:
     if shape.decode:
         rows = round_up(shape.rows, max_rows)
-        return StepShape(True, rows, rows, shape.keeps_hidden)
+        return StepShape(True, rows, rows)
     tokens, rows = round_up(max(shape.tokens, _MIN_MIXED_TOKENS), max_tokens), 1
     while rows < shape.rows:
         rows *= _MIXED_ROW_GROWTH
-    return StepShape(False, tokens, min(rows, tokens, max_rows), shape.keeps_hidden)
+    return StepShape(False, tokens, min(rows, tokens, max_rows))

@@ -115,8 +115,7 @@ class Runner:
         self._stager.copy_state(plan)
         if not plan.rows:
             return None
-        scored = any(map(_prompt_positions, plan.rows))
-        exact = StepShape(plan.kind == "decode", plan.tokens, len(plan.rows), scored)
+        exact = StepShape(plan.kind == "decode", plan.tokens, len(plan.rows))
         shape = buckets.pad(exact, self._limits.step_tokens, self._limits.slots)
         if self._rehearses and shape not in self._rehearsed:
             self._rehearse(shape)
@@ -130,7 +129,7 @@ class Runner:
             launched.held = {completion: logits[index] for completion, index in held.items()}
         if width := _ranked_width(sampled):
             launched.ranked = self._rank_logits(tokens, width)
-        if scored:
+        if any(map(_prompt_positions, plan.rows)):
             self._score_prompts(plan, launched, hidden)
         launched.done = self._transfers.mark()
         return launched

@@ -57,6 +57,7 @@ class DeviceStep:
         self.plan = zeros(limits.slots * len(Column) + limits.step_tokens)  # Rows, then token ids.
         self.logits = by_token(max(limits.slots, RANKED_AT_ONCE), torch.float32)
         self.targets = zeros(len(self.logits))  # The token that `rank` rates in each row of the logits.
+        self.hidden = model.empty_hidden(limits.step_tokens)
         self.held_rows = zeros(limits.slots, len(Column))
         self.masks = torch.empty(limits.slots, -(-model.vocab_size // 8), dtype=torch.uint8, device=device)
         self._mask_bits = 1 << torch.arange(8, dtype=torch.uint8, device=device)
@@ -72,14 +73,16 @@ class DeviceStep:
         by_slot = (limits.all_slots + 1) * (2 * vocab_size + limits.pages_per_slot)
         return 4 * (logits + by_slot) + limits.slots * -(-vocab_size // 8)
 
-    def run(self, shape: StepShape) -> tuple[Tensor, Tensor | None]:
-        """Carry out the plan. Returns each row's token, and every hidden state if those are kept."""
+    def run(self, shape: StepShape) -> tuple[Tensor, Tensor]:
+        """Carry out the plan. Returns each row's token, and the hidden states, for prompt logprobs."""
         words = shape.rows * len(Column)
         rows, staged_tokens = self.plan[:words].view(shape.rows, -1), self.plan[words : words + shape.tokens]
         hidden = self.forward(shape, rows, staged_tokens)
         logits = self.logits[: shape.rows]
         tokens = sample(logits, rows, self.lengths, self.last_tokens, self.bias, self.occurrences)
-        return tokens, hidden if shape.keeps_hidden else None
+        if not shape.decode:  # As each graph's own output, these would add up to more than all its scratch.
+            hidden = self.hidden[: shape.tokens].copy_(hidden)
+        return tokens, hidden
 
     def forward(self, shape: StepShape, rows: Tensor, staged_tokens: Tensor) -> Tensor:
         expanded = expand_plan(rows, staged_tokens, self.lengths, self.last_tokens)

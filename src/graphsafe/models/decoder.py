@@ -49,5 +49,9 @@ class Decoder:
             block.add_to(stream, batch)
         return stream
 
+    def empty_hidden(self, tokens: int) -> Tensor:
+        dtype = torch.float32 if self.wide_stream else None
+        return self.embedding.new_empty(tokens, self.embedding.shape[1], dtype=dtype)
+
     def write_logits(self, out: Tensor, hidden: Tensor) -> None:
         self.head.write(out, hidden)

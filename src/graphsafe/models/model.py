@@ -31,5 +31,8 @@ class Model(Protocol):
     def forward(self, batch: Batch) -> Tensor:
         """The last hidden state of every token."""
 
+    def empty_hidden(self, tokens: int) -> Tensor:
+        """Room for what `forward` returns."""
+
     def write_logits(self, out: Tensor, hidden: Tensor) -> None:
         """Fill float32 [rows, vocab_size] from some of the rows that `forward` returned."""

@@ -76,5 +76,8 @@ class Opt:
                 stream = norms_after[index](stream) if norms_after else stream
         return stream
 
+    def empty_hidden(self, tokens: int) -> Tensor:
+        return self.positions.new_empty(tokens, self.positions.shape[1])
+
     def write_logits(self, out: Tensor, hidden: Tensor) -> None:
         self.head.write(out, self.narrow(hidden) if self.narrow else hidden)

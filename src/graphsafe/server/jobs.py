@@ -65,14 +65,19 @@ class Job:
         size = sum(len(it.token_ids) for it in self.choices)
         return self._whole() if size <= _QUICK_TOKENS else await asyncio.to_thread(self._whole)
 
-    async def events(self, driver: Driver) -> AsyncGenerator[bytes, None]:
-        """Nothing comes before the first token, which is what benchmarks take the first chunk for."""
-        options = self.body.stream_options or StreamOptions()
+    async def events(self, driver: Driver) -> AsyncGenerator[tuple[bytes, bool], None]:
+        """What to write, and whether it is the last.
+
+        Nothing comes before the first token, which is what benchmarks take the first chunk for.
+        """
+        options, unfinished = self.body.stream_options or StreamOptions(), len(self.choices)
         async with aclosing(driver.stream(list(self.choices))) as batches:
             async for batch in batches:
-                yield b"".join(self._chunk(*news, options) for news in batch)
-        if options.include_usage:
-            yield event({**self._head, "choices": [], "usage": self._usage()})
+                chunks = [self._chunk(*news, options) for news in batch]
+                unfinished -= sum(delta.finish_reason is not None for _, delta in batch)
+                if options.include_usage and not unfinished:
+                    chunks.append(event({**self._head, "choices": [], "usage": self._usage()}))
+                yield b"".join(chunks), not unfinished
 
     def _whole(self) -> bytes:
         choices = [self._choice(it, delta) for it in self.choices if (delta := it.take_delta()) is not None]

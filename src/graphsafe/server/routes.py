@@ -179,16 +179,15 @@ class Routes:
         with suppress(ConnectionError):
             try:
                 async with aclosing(job.events(self.driver)) as events:
-                    async for data in events:
+                    async for data, last in events:
                         if not response.prepared:  # Until now, a failure could still have its own status.
                             self._metrics.first_token_seconds.observe(time.monotonic() - started)
                             await response.prepare(request)
-                        await response.write(data)
+                        await (response.write_eof(data + DONE) if last else response.write(data))
             except Exception as error:
                 if not response.prepared or isinstance(error, ConnectionError):
                     raise
-                await response.write(event(as_api_error(error).body()))
-            await response.write_eof(DONE)
+                await response.write_eof(event(as_api_error(error).body()) + DONE)
         return response
 
     def _prompt(
