@@ -22,6 +22,7 @@ from support.models import (
 from graphsafe import LLM, EngineError, InputError
 from graphsafe.cache.state import StateStore, Variants
 from graphsafe.engine.runner import Runner
+from graphsafe.engine.transfers import Transfers
 
 FAMILIES = ["llama", "mistral", "opt", "qwen3-moe", "gpt-oss", "falcon-h1", "granite-moe", "mamba2"]
 
@@ -191,8 +192,40 @@ def test_cancelling_a_task_frees_what_it_held_and_spares_the_others(device, long
     assert llm.stats().generated_tokens < 3000
 
 
-def test_plain_calls_and_event_loops_share_one_engine(tiny):
-    llm, prompts = engine(tiny()), random_prompts(20, 30, 40)
+@pytest.mark.parametrize("name", ["llama", "falcon-h1"])
+def test_the_event_loop_goes_on_while_the_device_works(tiny, monkeypatch, name):
+    """With no thread, as on a GPU. A task is cancelled between a launch and the reading of the last step."""
+
+    class SlowDevice:
+        polls = 0
+
+        def query(self):
+            self.polls += 1
+            return self.polls > 3
+
+        def synchronize(self):
+            assert self.polls > 3, "this would have blocked the event loop"
+
+    llm = engine(tiny(name))
+    llm._driver.thread, loop, root = None, llm._driver.loop, llm.context(random_prompts(41)[0])
+    monkeypatch.setattr(Transfers, "mark", lambda _: SlowDevice())
+
+    async def main():
+        doomed = asyncio.create_task(root.generate(sampled(100)))
+        while llm.stats().steps < 9 or not loop._due:
+            await asyncio.sleep(0)
+        doomed.cancel()
+        await asyncio.sleep(0)
+        assert holds_nothing(llm)
+        assert loop._due
+        return await grow_a_tree(root)
+
+    assert max(error_of(oracle(tiny(name)), branch) for branch in asyncio.run(main())) < 5e-4
+    assert holds_nothing(llm)
+
+
+def test_plain_calls_and_event_loops_share_one_engine(device, tiny):
+    llm, prompts = engine(tiny(), device), random_prompts(20, 30, 40)
     expected, found = tokens_of(llm.generate(prompts, greedy(40))), {}
 
     def ask(index):

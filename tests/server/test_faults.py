@@ -114,7 +114,7 @@ def test_a_bad_field_is_named_and_costs_no_step(served, changes, param):
         (CHAT, b"{}", {}, 400, "messages: it is required"),
         (CHAT, b"[" * 10**6, {}, 400, "nested"),
         (CHAT, b"{", {"Content-Length": str(1 << 40)}, 413, "16 MiB"),
-        (CHAT, gzip.compress(b" " * (17 << 20)), {"Content-Encoding": "gzip"}, 413, "16 MiB"),
+        (CHAT, gzip.compress(b" " * (17 << 20), mtime=0), {"Content-Encoding": "gzip"}, 413, "16 MiB"),
         (CHAT, {**HELLO, "model": "<b>\n"}, {}, 404, r"model '<b>\n' does not exist"),
         (CHAT, None, {}, 405, "Not Allowed"),
         ("/v1/embeddings", {}, {}, 404, "Not Found"),

@@ -42,7 +42,8 @@ class Completion(Sequence):
         guided = bool(guide or params.logits_processors)
         super().__init__(list(prompt_ids), max_length, variant, branch_points, guided)
         self.params, self.index, self.seed, self.prompt_length = params, index, seed, len(prompt_ids)
-        self.guide, self.watched = guide, False
+        self.guide = guide
+        self.changes: dict[Completion, None] | None = None  # Where an asyncio caller looks for news.
         self.finish_reason: str | None = None
         self.error: Exception | None = None
         self.prompt_logprobs: list[Logprobs | None] | None = None
@@ -66,6 +67,10 @@ class Completion(Sequence):
     @property
     def has_streamed(self) -> bool:
         return self._streamed_tokens > self.prompt_length
+
+    def note_change(self) -> None:
+        if self.changes is not None:
+            self.changes[self] = None
 
     def fail(self, error: Exception) -> None:
         self.error, self.finish_reason = error, "error"

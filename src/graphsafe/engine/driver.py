@@ -1,58 +1,36 @@
-"""Runs the step loop on a thread of its own for asyncio callers, and tells them what is new."""
+"""Drives the step loop from asyncio, and tells each caller what is new.
+
+A GPU's steps are launched on the event loop itself, which then does its other work until the device is done.
+A thread would have to win the GIL back after every call to torch, and under load that costs more than a step.
+A CPU's steps take the host's own time, so they do get a thread.
+"""
 
 from __future__ import annotations
 
 import asyncio
-import time
-from collections import OrderedDict, defaultdict
-from collections.abc import AsyncGenerator, Collection, Iterable
+from collections import OrderedDict
+from collections.abc import AsyncGenerator, Collection
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing, suppress
+from contextlib import aclosing
+from weakref import WeakKeyDictionary
 
 from graphsafe.engine.completion import Completion
 from graphsafe.engine.loop import Loop
 from graphsafe.engine.outputs import Delta
 from graphsafe.errors import EngineError, InputError, first_line
 
-# Sending a delta holds the GIL, which the steps need. Past this rate, each carries several tokens.
-_DELTAS_A_SECOND, _MOST_AT_ONCE = 4000, 256
+_LONGEST_SILENCE_STEPS = 32  # Of a stream, when the device leaves the host no time to spare.
 
 Streamed = tuple[Completion, Delta]
-
-
-class _Listener:
-    """What one caller waits for. Only its event loop touches it."""
-
-    def __init__(self, unfinished: int, *, streamed: bool) -> None:
-        self.event_loop, self.woken = asyncio.get_running_loop(), asyncio.Event()
-        self.unfinished, self.streamed = unfinished, streamed
-        self.deltas: list[Streamed] = []
-        self.error: Exception | None = None
-
-    def hear(self, news: Streamed | Exception | None) -> None:
-        """None says that a completion has ended."""
-        if isinstance(news, Exception):
-            self.error = self.error or news
-        elif news is None:
-            self.unfinished -= 1
-        else:
-            self.deltas.append(news)
-            self.unfinished -= news[1].finish_reason is not None
-        if self.deltas or self.error or not self.unfinished:
-            self.woken.set()
-
-
-_News = tuple[_Listener, Streamed | Exception | None]
+_News = tuple[Completion, Delta | Exception | None]  # None says only that it has ended.
 
 
 class Driver:
-    def __init__(self, loop: Loop) -> None:
+    def __init__(self, loop: Loop, *, threaded: bool) -> None:
         self._loop: Loop | None = loop
+        self.thread = ThreadPoolExecutor(1, thread_name_prefix="graphsafe-steps") if threaded else None
         self.failure: EngineError | None = None  # The last step that raised.
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="graphsafe-steps")
-        self._listeners: dict[Completion, _Listener] = {}
-        self._untold: OrderedDict[Completion, None] = OrderedDict()  # Streams, the longest silent first.
-        self._allowance, self._told_at, self._summoned = 0.0, 0.0, False
+        self._pumps: WeakKeyDictionary[asyncio.AbstractEventLoop, _Pump] = WeakKeyDictionary()
 
     @property
     def loop(self) -> Loop:
@@ -66,7 +44,9 @@ class Driver:
 
     @property
     def unfinished(self) -> int:
-        return len(self._listeners)
+        """The completions that the running event loop waits for."""
+        pump = self._pumps.get(asyncio.get_running_loop())
+        return len(pump.listeners) if pump else 0
 
     async def finish(self, completions: list[Completion]) -> None:
         async with aclosing(self._follow(completions, streamed=False)) as news:
@@ -77,30 +57,30 @@ class Driver:
         """Yields all that has come since it was last asked, so a slow reader holds up nobody."""
         return self._follow(completions, streamed=True)
 
+    def fail_all(self, error: Exception) -> None:
+        """All who wait on the running event loop."""
+        if pump := self._pumps.get(asyncio.get_running_loop()):
+            pump.fail_all(error)
+
     def close(self) -> None:
-        loop, self._loop = self.loop, None
-        self.fail_all(InputError("this LLM has been closed"))
-        self._thread.shutdown()
+        loop, thread = self.loop, self.thread
+        self._loop = self.thread = None
+        if thread:
+            thread.shutdown()
         loop.close()
         self.failure = None  # Its traceback holds the model.
-
-    def fail_all(self, error: Exception) -> None:
-        listeners = dict(self._listeners)
-        self._drop(listeners)
-        _post((listener, error) for listener in set(listeners.values()))
 
     async def _follow(
         self, completions: list[Completion], *, streamed: bool
     ) -> AsyncGenerator[list[Streamed], None]:
-        listener = _Listener(len(completions), streamed=streamed)
+        listener, event_loop = _Listener(len(completions), streamed=streamed), asyncio.get_running_loop()
+        if (pump := self._pumps.get(event_loop)) is None:
+            pump = self._pumps[event_loop] = _Pump(self)
+            event_loop.call_soon(self._turn, pump)  # Later, so that tasks that start together share a step.
         try:
             for completion in completions:
-                completion.watched, self._listeners[completion] = True, listener
+                completion.changes, pump.listeners[completion] = pump.changed, listener
             self.loop.submit(completions)
-            await asyncio.sleep(0)  # Tasks that start together then share their first step.
-            if not self._summoned and not self.closed:
-                self._summoned = True
-                self._thread.submit(self._drive)
             while listener.unfinished or listener.deltas:
                 await listener.woken.wait()
                 listener.woken.clear()
@@ -109,64 +89,103 @@ class Driver:
                 deltas, listener.deltas = listener.deltas, []
                 yield deltas
         finally:
-            self._drop(completions)
+            pump.drop(completions)
 
-    def _drop(self, completions: Collection[Completion]) -> None:
-        for completion in completions:
-            self._listeners.pop(completion, None)
-        if loop := self._loop:
-            loop.cancel(completions)
-
-    def _drive(self) -> None:
-        self._summoned = False  # Before the look at the listeners, so that no newcomer is missed.
-        while self._listeners and (loop := self._loop):
+    def _turn(self, pump: _Pump) -> None:
+        event_loop = asyncio.get_running_loop()
+        if not pump.listeners:
+            del self._pumps[event_loop]
+        elif self.thread:
+            step = event_loop.run_in_executor(self.thread, pump.work)
+            step.add_done_callback(lambda _: pump.deliver(step.result()))
+            step.add_done_callback(lambda _: event_loop.call_soon(self._turn, pump))
+        else:
             try:
-                loop.advance(tell=self._tell)
-            except BaseException as error:  # Nobody is above this thread to catch it.
-                self.failure = EngineError(f"the engine failed: {first_line(error)}")
-                self.failure.__cause__ = error
-                self.fail_all(self.failure)
-        self._untold.clear()
+                pump.deliver(pump.work())
+            finally:
+                event_loop.call_soon(self._turn, pump)
 
-    def _tell(self, changed: Iterable[Completion]) -> None:
-        """A first token and an end go out at once, and the rest in turn."""
+
+class _Listener:
+    """What one caller waits for."""
+
+    def __init__(self, unfinished: int, *, streamed: bool) -> None:
+        self.unfinished, self.streamed, self.woken = unfinished, streamed, asyncio.Event()
+        self.deltas: list[Streamed] = []
+        self.error: Exception | None = None
+
+
+class _Pump:
+    """The callers on one event loop, for as long as there are any."""
+
+    def __init__(self, driver: Driver) -> None:
+        self._driver, self._threaded = driver, driver.thread is not None
+        self.listeners: dict[Completion, _Listener] = {}
+        self.changed: dict[Completion, None] = {}  # The step loop adds to it, whoever drives that.
+        self._untold: OrderedDict[Completion, None] = OrderedDict()  # Streams, the longest silent first.
+
+    def work(self) -> list[_News] | Exception:
+        """Advance the steps if the device is ready, and otherwise spend a little of the wait on a stream."""
+        try:
+            loop = self._driver.loop
+            if not loop.awaits_device:
+                loop.advance(wait=self._threaded)
+            return loop.between_steps(self._gather) if self.changed or self._untold else []
+        except Exception as error:
+            if self._driver.closed:
+                return error
+            self._driver.failure = EngineError(f"the engine failed: {first_line(error)}")
+            self._driver.failure.__cause__ = error
+            return self._driver.failure
+
+    def deliver(self, all_news: list[_News] | Exception) -> None:
+        if isinstance(all_news, Exception):
+            self.fail_all(all_news)
+            return
+        for completion, news in all_news:
+            if (listener := self.listeners.get(completion)) is None:
+                continue
+            if isinstance(news, Delta):
+                listener.deltas.append((completion, news))
+            elif news is not None:
+                listener.error = listener.error or news
+            if not isinstance(news, Delta) or news.finish_reason:
+                listener.unfinished -= 1
+                del self.listeners[completion]
+            if listener.deltas or listener.error or not listener.unfinished:
+                listener.woken.set()
+
+    def fail_all(self, error: Exception) -> None:
+        for listener in self.listeners.values():
+            listener.error = error
+            listener.woken.set()
+        self.drop(list(self.listeners))
+
+    def drop(self, completions: Collection[Completion]) -> None:
+        for completion in completions:
+            self.listeners.pop(completion, None)
+        if not self._driver.closed:
+            self._driver.loop.cancel(completions)
+
+    def _gather(self) -> list[_News]:
+        """A first token and an end are due at once. Other tokens wait their turn, and may go out together."""
         due = []
-        for completion in changed:
-            listener = self._listeners.get(completion)
-            if completion.finish_reason or (listener and listener.streamed and not completion.has_streamed):
+        for completion in self.changed:
+            streamed = (listener := self.listeners.get(completion)) and listener.streamed
+            if completion.finish_reason or (streamed and not completion.has_streamed):
                 self._untold.pop(completion, None)
                 due.append(completion)
-            elif listener and listener.streamed:
+            elif streamed:
                 self._untold[completion] = None
-        now = time.monotonic()
-        self._allowance = min(self._allowance + (now - self._told_at) * _DELTAS_A_SECOND, _MOST_AT_ONCE)
-        self._told_at = now
-        while self._untold and self._allowance >= 1:
-            due.append(self._untold.popitem(last=False)[0])
-            self._allowance -= 1
-        _post(news for completion in due if (news := self._news_of(completion)))
+        share = len(self._untold) // (1 if self._threaded else _LONGEST_SILENCE_STEPS) if self.changed else 0
+        due += [self._untold.popitem(last=False)[0] for _ in range(min(1 + share, len(self._untold)))]
+        self.changed.clear()
+        return [news for completion in due if (news := self._news_of(completion))]
 
     def _news_of(self, completion: Completion) -> _News | None:
-        ended = completion.finish_reason is not None
-        listener = self._listeners.pop(completion, None) if ended else self._listeners.get(completion)
-        if listener is None:
+        if (listener := self.listeners.get(completion)) is None:
             return None
         if completion.error or not listener.streamed:
-            return listener, completion.error
+            return completion, completion.error
         delta = completion.take_delta()
-        return None if delta is None else (listener, (completion, delta))
-
-
-def _post(all_news: Iterable[_News]) -> None:
-    """Wakes each event loop once."""
-    by_loop = defaultdict(list)
-    for news in all_news:
-        by_loop[news[0].event_loop].append(news)
-    for event_loop, batch in by_loop.items():
-        with suppress(RuntimeError):  # The loop has closed.
-            event_loop.call_soon_threadsafe(_deliver, batch)
-
-
-def _deliver(batch: list[_News]) -> None:
-    for listener, news in batch:
-        listener.hear(news)
+        return None if delta is None else (completion, delta)

@@ -91,7 +91,7 @@ class LLM:
             for loaded in accumulate(weights.fill()):
                 show(loaded)
         runner = Runner(network, limits, self.device, graphs=graphs, streams=streams)
-        self._driver = Driver(Loop(runner, limits))
+        self._driver = Driver(Loop(runner, limits), threaded=self.device.type == "cpu")
         self._reception = Reception(
             tokenizer,
             defaults,

@@ -5,8 +5,8 @@ from __future__ import annotations
 import threading
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext
-from typing import get_args
+from contextlib import AbstractContextManager, nullcontext
+from typing import TypeVar, get_args
 
 from graphsafe.engine.completion import Completion
 from graphsafe.engine.dispatch import StepKind
@@ -15,6 +15,8 @@ from graphsafe.engine.outputs import Delta, EngineStats, StepCounts
 from graphsafe.engine.runner import Launched, Runner
 from graphsafe.engine.scheduler import Scheduler
 from graphsafe.engine.step import Limits
+
+Result = TypeVar("Result")
 
 
 class Loop:
@@ -28,12 +30,11 @@ class Loop:
             spare_slots=limits.spare_slots,
         )
         self._unfinished: dict[Completion, None] = {}
-        self._changed: dict[Completion, None] = {}  # The watched ones that have news.
         self._in_flight: list[Launched] = []
+        self._due: list[Launched] | None = None  # To be read before anything more is planned.
         self._held = HeldRows()
         self._counts: Counter[str] = Counter()
         self._steps: Counter[tuple[StepKind, bool]] = Counter()  # By kind, and by whether they were replays.
-        # Locks are not fair. Whoever waits for the lock holds the turnstile, which the stepper must pass.
         self._lock, self._turnstile = threading.Lock(), threading.Lock()
         # Callers queue these instead of taking the lock: a stream may be collected in the middle of a step.
         self._arrived: deque[Completion] = deque()
@@ -50,39 +51,43 @@ class Loop:
         """Their pages are free before anything can next ask for them or count them."""
         self._cancelled.extend(completion for completion in completions if completion.finish_reason is None)
 
-    def advance(
-        self, streamed: Iterable[Completion] = (), tell: Callable[[Iterable[Completion]], None] | None = None
-    ) -> list[Delta]:
+    @property
+    def awaits_device(self) -> bool:
+        """Whether `advance` would only wait."""
+        return not all(it.is_done() for it in self._due or ())
+
+    def advance(self, streamed: Iterable[Completion] = (), *, wait: bool = True) -> list[Delta]:
         """Launch the next step, read the one before it, and return what is new in `streamed`.
 
-        `tell` gets the watched completions that have changed since it was last given, between two steps.
+        Without `wait`, a step that is not done yet is left for the next call to read.
         """
-        with self._turnstile:
-            busy = self._lock.locked()
-        with self._turnstile if busy else nullcontext(), self._lock:
+        with self._turn(), self._lock:
             try:
-                self._take_requests()
-                with self.runner.on_device():
-                    self._step()
+                if self._due is None:
+                    self._take_requests()
+                    self._launch()
+                if wait or not self.awaits_device:
+                    self._read()
             except BaseException:
                 self._start_over()
                 raise
-            if tell:
-                changed, self._changed = self._changed, {}
-                tell(changed)
             return [delta for it in streamed if (delta := it.take_delta()) is not None]
 
+    def between_steps(self, action: Callable[[], Result]) -> Result:
+        with self._turn(), self._lock:
+            return action()
+
     def prepare(self) -> None:
-        with self._turnstile, self._lock:
+        with self._turn(), self._lock:
             self.runner.prepare()
 
     def forget_prefixes(self) -> None:
-        with self._turnstile, self._lock:
+        with self._turn(), self._lock:
             self._take_requests()
             self._scheduler.cache.forget()
 
     def stats(self) -> EngineStats:
-        with self._turnstile, self._lock:
+        with self._turn(), self._lock:
             self._take_requests()
             scheduler = self._scheduler
             by_kind = {
@@ -109,8 +114,13 @@ class Loop:
             )
 
     def close(self) -> None:
-        with self._turnstile, self._lock:
+        with self._turn(), self._lock:
             self.runner.close()
+
+    def _turn(self) -> AbstractContextManager[object]:
+        """Locks are not fair. So whoever finds ours taken holds a turnstile, which the taker must pass."""
+        with self._turnstile:
+            return self._turnstile if self._lock.locked() else nullcontext()
 
     def _take_requests(self) -> None:
         while self._arrived:
@@ -125,21 +135,27 @@ class Loop:
             self._retire(completion)
             self._cancelled.popleft()
 
-    def _step(self) -> None:
+    def _launch(self) -> None:
         plan = self._scheduler.plan()
-        previous, self._in_flight = self._in_flight, []
-        if launched := self.runner.launch(plan):
+        self._due, self._in_flight = self._in_flight, []
+        with self.runner.on_device():
+            launched = self.runner.launch(plan)
+        if launched:
             self._in_flight.append(launched)
             self._held.logits |= launched.held
             self._steps[plan.kind, launched.replayed] += 1
             self._counts["prefill_tokens"] += sum(
                 size for it, start, size, _ in plan.rows if start < len(it.token_ids)
             )
-        delivered = [completion for it in previous for completion in it.deliver()]
+
+    def _read(self) -> None:
+        due, self._due = self._due or [], None
+        delivered = [completion for it in due for completion in it.deliver()]
         self._counts["generated_tokens"] += len(delivered)
         self._settle(delivered)
         if self._held.logits:
-            self._sample_held()
+            with self.runner.on_device():
+                self._sample_held()
 
     def _sample_held(self) -> None:
         ready, failed = self._held.take_ready()
@@ -151,8 +167,7 @@ class Loop:
 
     def _settle(self, changed: Iterable[Completion]) -> None:
         for completion in changed:
-            if completion.watched:
-                self._changed[completion] = None
+            completion.note_change()
             if completion.finish_reason is not None:
                 self._retire(completion)
 
@@ -162,14 +177,13 @@ class Loop:
 
     def _start_over(self) -> None:
         """Ctrl-C can land anywhere. Tokens already read are sound, and all else follows from them."""
-        self._in_flight, self._held = [], HeldRows()
+        self._in_flight, self._due, self._held = [], None, HeldRows()
         for completion in self._unfinished:
             if completion.guide:
                 completion.guide.restart()
             if completion.finish_reason is None:
                 completion.check_finished()
-            if completion.watched:
-                self._changed[completion] = None
+            completion.note_change()
         self._unfinished = {
             completion: None for completion in self._unfinished if completion.finish_reason is None
         }

@@ -38,6 +38,9 @@ class Launched:
     held: dict[Completion, Tensor] = field(default_factory=dict)  # The logits of guided rows.
     done: torch.cuda.Event | None = None
 
+    def is_done(self) -> bool:
+        return self.done is None or self.done.query()
+
     def deliver(self) -> list[Completion]:
         """Wait for it, hand its tokens to the completions that still want them, and return those."""
         if self.done is not None:

@@ -83,11 +83,13 @@ class Sharing:
         self._prompts.pop(sequence, None)
         if sequence.computed < _WORTH_SHARING:
             return False
+        known = len(sequence.token_ids)  # One less than it has computed, if it is cancelled in mid-step.
+        keeps_slot = self._recurrent and sequence.computed <= known
         if self._recurrent:
-            self._record(sequence, {sequence.computed: sequence.slot})
+            self._record(sequence, {sequence.computed: sequence.slot} if keeps_slot else {})
         else:
-            self._record(sequence, {min(sequence.computed, len(sequence.token_ids) - 1): 0})
-        return self._recurrent
+            self._record(sequence, {min(sequence.computed, known - 1): 0})
+        return keeps_slot
 
     def _add_stop(self, prompt: _Prompt, point: int, start: int) -> None:
         """A recurrent model pays a step and a slot for each, so it keeps them apart."""
@@ -97,10 +99,8 @@ class Sharing:
             insort(prompt.stops, point)
 
     def _record(self, sequence: Sequence, checkpoints: dict[int, int]) -> None:
-        assert sequence.computed <= len(sequence.token_ids)
-        self._cache.record(
-            sequence.variant, sequence.token_ids, sequence.pages, sequence.computed, checkpoints
-        )
+        length = min(sequence.computed, len(sequence.token_ids))
+        self._cache.record(sequence.variant, sequence.token_ids, sequence.pages, length, checkpoints)
 
 
 def _common_length(follower: Sequence, leader: Sequence, least: int) -> int:

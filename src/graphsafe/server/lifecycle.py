@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import gc
+import os
 import signal
 import socket
 import sys
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 
 _BACKLOG = 2048
 _LAST_WORDS_SECONDS = 2.0
-_SWITCH_SECONDS = 0.0005  # Python's 5 ms would let a busy handler keep the GPU waiting for several steps.
+_SWITCH_SECONDS = 0.0002  # With Python's 5 ms, a busy worker thread would keep the GPU waiting.
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -90,6 +91,7 @@ def serve(llm: LLM, settings: Settings, bound: socket.socket, say: Callable[[str
 
     llm._scope().driver.loop.prepare()
     sys.setswitchinterval(_SWITCH_SECONDS)
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # Waking its pool costs more than a prompt.
     _allow_many_connections()
     with asyncio.Runner(loop_factory=_event_loop) as runner:
         runner.run(until_signalled())
