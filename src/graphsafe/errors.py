@@ -21,6 +21,10 @@ class CheckpointError(InputError):
     """A model that cannot be found or loaded."""
 
 
+class TooLongError(InputError):
+    """More tokens than the model's context takes."""
+
+
 class PromptError(InputError):
     """Says which of several prompts is at fault."""
 

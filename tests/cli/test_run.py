@@ -43,6 +43,16 @@ def test_a_users_file_gets_its_options_by_their_types(graphsafe, tmp_path, encod
     assert json.loads(graphsafe("run", file, *words)[1]) == ["<s>- a prompt", 3, "12", True, [1, 2], 7]
 
 
+def test_a_program_may_take_a_path_and_options_named_as_ours(graphsafe, tmp_path):
+    (file := tmp_path / "mine.py").write_text(
+        "from pathlib import Path\n"
+        "async def main(context, out: Path, max_tokens: int = 5, system: str = ''):\n"
+        "    return [out.suffix, max_tokens, system, -float('inf')]\n"
+    )
+    words = "a", "--out", "a.txt", "--max-tokens", 512, "--system", "Be"
+    assert graphsafe("run", file, *words)[1] == '[".txt", 512, "Be", null]\n'
+
+
 @pytest.mark.parametrize(
     ("source", "words", "message"),
     [
@@ -55,6 +65,7 @@ def test_a_users_file_gets_its_options_by_their_types(graphsafe, tmp_path, encod
         ("async def a(c): ...\nasync def b(c): ...", ["run", "FILE", "a"], "one of a, b"),
         ("async def main(): ...", ["run", "FILE", "a"], "take a context"),
         ("async def main(c, size): ...", ["run", "FILE", "a"], "needs the option size"),
+        ("async def main(c): ...", ["run", "FILE", "a", "--seed", "1"], "seed would not reach it"),
         ("\n1 / 0", ["run", "FILE", "a"], "line 2: ZeroDivisionError"),
         ("async def", ["serve", "--program", "FILE"], "SyntaxError"),
         (None, ["serve", "--program", "beam_search"], "already a program"),

@@ -5,12 +5,23 @@ import json
 import re
 import signal
 import threading
+from dataclasses import replace
 
 import jsonschema
 import pytest
 import torch
-from support.models import assert_replayed, greedy, holds_nothing, oracle, oracle_logits, poison, tokens_of
+from support.models import (
+    assert_replayed,
+    greedy,
+    holds_nothing,
+    oracle,
+    oracle_logits,
+    poison,
+    save_variant,
+    tokens_of,
+)
 from support.process import run_code
+from support.tokenizers import byte_tokenizer
 
 from graphsafe import LLM, InputError, SamplingParams, StructuredOutputsParams
 from graphsafe.engine import grammar_text, grammars
@@ -120,19 +131,21 @@ def test_a_slow_mask_holds_up_nobody_else(device, talker, monkeypatch):
         threading.Event(),
     )
 
-    def slow(matcher):
+    def slow(*arguments):
         if threading.current_thread() is not threading.main_thread():
             assert may_finish.wait(60)
-        return real(matcher)
+        return real(*arguments)
 
     monkeypatch.setattr(grammars, "_SLOW_MASK_SECONDS", -1)
     monkeypatch.setattr(grammars, "_mask", slow)
-    stream = llm.stream("a", params)
+    stream = llm.stream(
+        "a", replace(params, n=8)
+    )  # The first mask is found slow, and no other is made in line.
     first, before = next(stream), llm.stats().generated_tokens
     assert len(tokens_of(llm.generate("the", greedy(50)))[0]) == 50
     assert llm.stats().generated_tokens == before + 50
     may_finish.set()
-    assert first + "".join(stream) == expected
+    assert first + "".join(it for it in stream if it.completion == 0) == expected
 
 
 def test_logits_processors_see_the_tokens_so_far_and_run_before_the_mask(device, talker):
@@ -246,6 +259,34 @@ def test_a_long_constraint_works_and_a_ruinous_one_is_given_up(llm, monkeypatch)
     monkeypatch.setattr(grammar_text, "_TRIAL_SECONDS", 1)
     with pytest.raises(InputError, match=r"to compile|too large"):
         llm.generate("a", guided({"regex": "a?" * 100_000}))
+
+
+def test_many_that_ask_at_once_compile_a_constraint_once(llm, monkeypatch):
+    compiled, real = [], grammars.grammar_of
+    monkeypatch.setattr(grammars, "grammar_of", lambda *it: compiled.append(it) or real(*it))
+
+    async def main():
+        tasks = [
+            asyncio.create_task(llm.context("a").generate(guided({"choice": ["\x7f\n"]}))) for _ in range(9)
+        ]
+        await asyncio.sleep(0)
+        tasks.pop(0).cancel()
+        return {branch.text for (branch,) in await asyncio.gather(*tasks)}
+
+    assert (asyncio.run(main()), len(compiled)) == ({"\x7f\n"}, 1)
+
+
+def test_a_constraint_may_spell_an_added_token(tmp_path):
+    tokenizer = byte_tokenizer()
+    tokenizer.add_tokens(["<think>"])
+    tokenizer.save_pretrained(save_variant("llama", tmp_path, vocab_size=272))
+    llm = LLM(tmp_path, device="cpu")
+    for constraint in (
+        {"regex": '"<think>"'},
+        {"json": {"const": "<think>"}},
+        {"grammar": 'start: /"/ <think> /"/'},
+    ):
+        assert llm.generate("a", guided(constraint))[0].outputs[0].text == '"<think>"'
 
 
 def test_a_pydantic_model_and_any_object(llm):

@@ -82,6 +82,9 @@ def test_map_bounded_cancels_the_rest_on_a_failure(failure):
         ("3 + 4 = 7.", "7"),
         ("So 10-3, or 1,250.5 in all", "1250.5"),
         ("It is -4", "-4"),
+        ("About 1/2", "1/2"),
+        ("About .50", "0.5"),
+        (r"\boxed{1,000.0}", "1000"),
         (r"\boxed{\frac{1}{2}} of 9", r"\frac{1}{2}"),
         ("Hm.\nParis.\n", "paris"),
     ],
@@ -141,6 +144,29 @@ def test_tree_of_thought_keeps_the_best_paths(llm):
     assert sorted(it[:5] for it in second) == sorted(first[:2] * 4)
     assert [it.token_ids for it in answer.candidates] == second[:2]
     assert answer.context.token_ids[len(root) : -6] == second[0]
+
+
+@pytest.mark.parametrize(
+    ("options", "answer"),
+    [
+        ({"structured_outputs": {"choice": ["a long yes"]}}, "a long yes"),
+        ({"structured_outputs": {"regex": "abcdeX+"}, "stop": ["X"]}, "abcde"),
+    ],
+)
+def test_a_path_that_has_ended_grows_no_further(llm, options, answer):
+    found = asyncio.run(
+        tree_of_thought(llm.context(QUESTION), greedy(20, **options), depth=4, thought_tokens=4)
+    )
+    assert found.text == answer
+
+
+@pytest.mark.parametrize("slots", [4, 16])
+def test_a_search_that_wants_more_slots_than_there_are_keeps_its_root(long_talker, slots):
+    llm = LLM(long_talker("falcon-h1"), device="cpu", max_num_seqs=slots)
+    root = llm.context(random_prompts(2000)[0])
+    asyncio.run(beam_search(root, greedy(8), num_beams=16))
+    asyncio.run(tree_of_thought(root, seeded(), depth=2, breadth=4, keep=2, thought_tokens=8))
+    assert llm.stats().prefill_tokens < 2 * 2000
 
 
 @pytest.mark.parametrize("name", ["llama", "falcon-h1"])

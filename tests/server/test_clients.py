@@ -204,6 +204,14 @@ def test_a_forced_call_follows_its_schema(served):
     assert {it.message.tool_calls[0].function.name for it in answer.choices} == {"weather", "time"}
 
 
+def test_with_tools_and_a_schema_the_model_may_call_or_answer(served):
+    wanted = {"type": "json_schema", "json_schema": {"name": "city", "schema": CITY}}
+    answer = chat(served, tools=TOOLS, response_format=wanted, n=32, temperature=100, seed=1)
+    texts = [it.message.content for it in answer.choices if not it.message.tool_calls]
+    assert 0 < len(texts) < 32
+    assert all(json.loads(it)["city"] for it in texts)
+
+
 def model_with(folder, template=TEMPLATE, special=()):
     tokenizer = byte_tokenizer()
     tokenizer.chat_template = template
@@ -230,6 +238,25 @@ def test_tools_and_past_calls_reach_the_prompt(served, tmp_path):
         assert prompt(server) == "time Oslo"
 
 
+def test_a_template_that_takes_one_call_a_turn_and_one_instruction(tmp_path):
+    """It is as strict as those of Llama 3 and gpt-oss."""
+    template = (
+        "<|channel|>{{ messages[0].content }}"
+        "{% for tool in tools %}{{ '/' + tool.function.description }}{% endfor %}"
+        "{% for m in messages if m.role != 'system' %}{% if 'tool_calls' in m %}"
+        "{{ m.tool_calls[0].function.name }}={% else %}{{ m.content }};{% endif %}{% endfor %}"
+    )
+    calls = [{"id": it, "function": {"name": it, "arguments": ""}} for it in ("weather", "time")]
+    messages = [{"role": "system", "content": it} for it in "ab"] + [
+        {"role": "assistant", "tool_calls": calls}
+    ]
+    messages += [{"role": "tool", "tool_call_id": it, "content": it[0]} for it in ("time", "weather")]
+    with model_with(tmp_path, template) as server:
+        tokens = server.call("/tokenize", {"messages": messages, "tools": TOOLS})[1]["tokens"]
+        text = server.call("/detokenize", {"tokens": tokens})[1]["prompt"]
+    assert text == "<|channel|>a\n\nb//weather=w;time=t;"
+
+
 def test_tags_that_are_special_tokens_and_a_template_that_opens_the_thought(tmp_path):
     with model_with(tmp_path, TEMPLATE + "<think>\n", ["<think>", "</think>", "<|other|>"]) as server:
         with server.saying("Hm.</think>Y<|other|>es"):
@@ -245,6 +272,7 @@ def test_the_channels_of_gpt_oss(tmp_path):
         with server.saying(f"{thought}<|channel|>final<|message|>Yes"):
             assert both_ways(server) == ("Hm.", "Yes", [], "stop")
         with server.saying(thought + call):
+            assert both_ways(server, tools=TOOLS, tool_choice="none")[2] == []
             assert both_ways(server, tools=TOOLS) == (
                 "Hm.",
                 "",

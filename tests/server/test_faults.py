@@ -2,9 +2,11 @@
 
 import asyncio
 import gzip
+import http.client
 import json
 import re
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -22,6 +24,7 @@ from graphsafe import LLM
 from graphsafe.bench.soak import soak
 from graphsafe.engine import grammars
 from graphsafe.engine.runner import Runner
+from graphsafe.server import lifecycle
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 HELLO = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 3}
@@ -81,6 +84,11 @@ def tool(**function):
         ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template_kwargs"),
         ({"logits_processors": ["os.system"]}, "logits_processors"),
         ({"min_tokens": 2}, "min_tokens"),
+        ({"bad_words": ["a"]}, "bad_words"),
+        ({"messages": HELLO["messages"] * 8193}, "messages"),
+        ({"logit_bias": dict.fromkeys(map(str, range(263)), -1e308)}, "logit_bias"),
+        ({**tool(name="f"), "guided_regex": "a"}, "tools"),
+        ({"prompt": [5] * 2000, "echo": True, "logprobs": 20, "n": 128}, "logprobs"),
         ({"prompt": ""}, "prompt"),
         ({"prompt": []}, "prompt"),
         ({"prompt": [1.5]}, "prompt"),
@@ -112,13 +120,16 @@ def test_a_bad_field_is_named_and_costs_no_step(served, changes, param):
         (CHAT, b'{"a": "\\ud800"}', {}, 400, "not valid JSON"),
         (CHAT, b"[]", {}, 400, "JSON object"),
         (CHAT, b"{}", {}, 400, "messages: it is required"),
-        (CHAT, b"[" * 10**6, {}, 400, "nested"),
+        (CHAT, b"[" * 10**5, {}, 400, "64 levels"),
+        (CHAT, {**HELLO, "ignored": [[]] * 10**6}, {}, 400, "brackets"),
         (CHAT, b"{", {"Content-Length": str(1 << 40)}, 413, "16 MiB"),
         (CHAT, gzip.compress(b" " * (17 << 20), mtime=0), {"Content-Encoding": "gzip"}, 413, "16 MiB"),
         (CHAT, {**HELLO, "model": "<b>\n"}, {}, 404, r"model '<b>\n' does not exist"),
         (CHAT, None, {}, 405, "Not Allowed"),
         ("/v1/embeddings", {}, {}, 404, "Not Found"),
         ("/tokenize", {}, {}, 400, "prompt or messages"),
+        ("/tokenize", {"messages": [], **tool(name="f")}, {}, 400, "messages"),
+        ("/detokenize", {"tokens": [5] * 300_000}, {}, 400, "more than 262,144"),
         ("/detokenize", {"tokens": [-1]}, {}, 400, "tokens: token id -1"),
     ],
     ids=lambda it: str(it)[:30],
@@ -207,6 +218,36 @@ def test_when_the_time_to_drain_is_over_open_requests_get_an_error(served):
         )
     assert whole.result()[0] == 503
     assert events_of(streamed.result()[1])[-1]["error"]["code"] == "shutting_down"
+
+
+def test_draining_waits_until_an_answer_has_been_read(served, monkeypatch):
+    monkeypatch.setattr(lifecycle, "_CLOSING_SECONDS", 0.01)
+    body = {"prompt": [5] * 1000, "echo": True, "logprobs": 20, "n": 16, "max_tokens": 1}
+    with Served(served.llm, drain_seconds=60) as server, server.open(COMPLETIONS, body) as slow:
+        (response := http.client.HTTPResponse(slow)).begin()
+        server.stop()
+        for _ in range(50):
+            eventually(lambda: server.call("/health")[0] == 503)
+        assert len(json.loads(response.read())["choices"]) == 16
+
+
+def test_a_request_that_waits_for_something_else_gets_an_error_too(served, tmp_path):
+    (file := tmp_path / "stuck.py").write_text(
+        "import asyncio\nasync def main(context):\n    await context.generate()\n    await asyncio.sleep(9)\n"
+    )
+    steps = served.llm.stats().steps
+    with ThreadPoolExecutor() as pool, Served(served.llm, [file]) as server:
+        answer = pool.submit(server.call, "/v1/programs/stuck", {"prompt": "a"})
+        eventually(lambda: served.llm.stats().steps > steps and holds_nothing(served.llm))
+    assert answer.result()[1]["error"]["code"] == "shutting_down"
+
+
+def test_malformed_http_stays_out_of_the_log(served, caplog):
+    with socket.create_connection(served.address) as connection:
+        connection.sendall(b"GET /v1/models HTTP/1.1\r\nAuthorization: Bearer SECRET\x1b\r\n\r\n")
+        assert b" 400 " in connection.recv(100)
+    assert served.call(CHAT, b"SECRET", **{"Content-Encoding": "gzip"})[0] == 400
+    assert caplog.text == ""
 
 
 def check_that_a_failure_reaches_everyone(server, fail):

@@ -22,6 +22,8 @@ def read(reply, pieces):
         ('<tool_call>{"name": "f", "argum', None),
         ('{"name": "g", "parameters": {}}', None),
         ('{"name": "f", "parameters": [1]}', None),
+        ('{"name": "f", "description": "a function"}', None),
+        ('<tool_call>{"name": "f", "args": {"a": 1}}</tool_call>', None),
         ("{" + '"a": [' * 5000, None),
         ("<think>never ends", ("never ends", "", [])),
         (f"<think>{CALL}</think>a <think> b", (CALL, "a <think> b", [])),
@@ -41,10 +43,15 @@ def test_a_tagged_reply(text, expected):
     assert read(TaggedReply({"f"}, thinking=False), [text]) == (expected or ("", text, []))
 
 
+def test_a_malformed_call_does_not_hold_back_what_follows():
+    text = "<tool_call>x</tool_call>" * 1500 + "More"
+    assert TaggedReply({"f"}, thinking=False).feed(text, final=False).content == text
+
+
 FRAGMENTS = [
     *("<think>", "</think>", "<tool_call>", "</tool_call>", "<function=f>", "</function>", "<|python_tag|>"),
     *("<|channel|>analysis", "<|channel|>final", " to=functions.f", "<|message|>", "<|end|>"),
-    *(CALL, "{}", "{", "<", " ", "\n", "word", ";"),
+    *(CALL, '"', "\\", "{}", "{", "<", " ", "\n", "word", ";"),
 ]
 
 
@@ -53,6 +60,6 @@ FRAGMENTS = [
 def test_the_pieces_of_a_stream_add_up_to_the_whole(fragments, size, tools, thinking):
     text = "".join(fragments)
     pieces = [text[at : at + size] for at in range(0, len(text), size)]
-    for new in (lambda: TaggedReply({"f"} if tools else (), thinking=thinking), ChannelReply):
+    for new in (lambda: TaggedReply({"f"} if tools else (), thinking=thinking), lambda: ChannelReply({"f"})):
         whole = new().feed(text, final=True)
         assert read(new(), pieces) == (whole.reasoning, whole.content, whole.calls)

@@ -18,6 +18,7 @@ from graphsafe.bench.suite import generate_greedily
 from graphsafe.bench.workloads import WORKLOADS, Generate, Prompts, Workload, random_prompts
 from graphsafe.engine.llm import LLM
 from graphsafe.engine.params import SamplingParams
+from graphsafe.errors import InputError
 from graphsafe.models.checkpoint import Checkpoint
 
 _BRANCHES, _CONTEXT_TOKENS, _BRANCH_TOKENS = 16, 2000, 64
@@ -40,7 +41,9 @@ def measure(cases: Sequence[str], options: dict[str, Any], repeats: int) -> Iter
     if "http" in cases or "soak" in cases:
         with running_server(options) as address:
             if "soak" in cases:  # First, since it reports the server's counters.
-                yield asyncio.run(soak(address, vocab_size))
+                yield (report := asyncio.run(soak(address, vocab_size)))
+                if report.failures:
+                    raise InputError(f"{len(report.failures)} requests of the soak failed")
             if "http" in cases:
                 yield from _over_http(address, options, random_prompts(vocab_size), repeats)
 

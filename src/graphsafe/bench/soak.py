@@ -153,7 +153,7 @@ async def soak(address: str, vocab_size: int, requests: int = 5000, max_characte
                     await getattr(client, kind)()
                 except Exception as error:
                     failures.append(f"{kind}: {error!r:.400}")
-                if number % (requests // 5) == 0:
+                if number % max(1, requests // 5) == 0:
                     samples.append(await read_metrics(session))
 
         await asyncio.gather(*(work() for _ in range(_CONCURRENCY)))

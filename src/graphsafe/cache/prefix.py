@@ -7,9 +7,11 @@ checkpoint may name one that its owner is still filling.
 
 from __future__ import annotations
 
-from collections import Counter, OrderedDict, deque
+from collections import Counter, OrderedDict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
+from operator import attrgetter
 from typing import NamedTuple
 
 from graphsafe.cache.allocator import PAGE_TOKENS, Allocator
@@ -25,6 +27,8 @@ class _Entry:
     tokens: tuple[int, ...]
     page: int = 0
     slot: int = 0
+    cost: int = 0  # The tokens that it saves, over the checkpoint before it.
+    worth: int = 0
     next_pages: dict[tuple[int, ...], _Entry] = field(default_factory=dict)
     checkpoints: dict[tuple[int, ...], _Entry] = field(default_factory=dict)
 
@@ -38,11 +42,10 @@ class Match(NamedTuple):
 
 
 class PrefixCache:
-    def __init__(self, pages: int, slots: int, spare_slots: int) -> None:
-        self.pages, self.slots = Allocator(pages), Allocator(slots + spare_slots)
-        self.recurrent = spare_slots > 0  # Only such a model is given any.
-        # The checkpoints last resumed from. Otherwise the ones that branches leave would push out their root.
-        self._proven: deque[_Entry] = deque(maxlen=max(1, spare_slots // 2))
+    def __init__(self, pages: int, slots: int, *, recurrent: bool) -> None:
+        self.pages, self.slots = Allocator(pages), Allocator(slots)
+        self.recurrent = recurrent
+        self._inflation = 0  # The worth of the last checkpoint to be evicted.
         self._roots: dict[int, _Entry] = {}
         self._users: Counter[int] = Counter()  # By page: the running sequences that hold it.
         self._entries: dict[int, list[_Entry]] = {}  # By page.
@@ -67,15 +70,11 @@ class PrefixCache:
             if (entry := path[-1].next_pages.get(tuple(tokens[start : start + PAGE_TOKENS]))) is None:
                 break
             path.append(entry)
-        seen = (len(path) - 1) * PAGE_TOKENS
-        while path:
-            start = (len(path) - 1) * PAGE_TOKENS
-            found = _longest_checkpoint(path[-1], tuple(tokens[start : min(limit, start + PAGE_TOKENS - 1)]))
-            if found or not self.recurrent:
-                rest, shared = found or _Entry({}, ()), [entry.page for entry in path[1:]]
-                return Match(start + len(rest.tokens), shared, rest.page, rest.slot, seen)
-            path.pop()
-        return Match(0, [], seen=seen)
+        full, found = _nearest_checkpoint(path, tokens, limit, reach=len(path) if self.recurrent else 1)
+        shared, seen = [entry.page for entry in path[1 : full + 1]], (len(path) - 1) * PAGE_TOKENS
+        if found is None:
+            return Match(full * PAGE_TOKENS, shared, seen=seen)
+        return Match(full * PAGE_TOKENS + len(found.tokens), shared, found.page, found.slot, seen)
 
     def cost(self, match: Match, pages: int) -> int:
         """How many of the available pages it takes to hold `pages`, starting with the match."""
@@ -89,10 +88,7 @@ class PrefixCache:
         if match.page in self.idle_pages:
             self.idle_pages.move_to_end(match.page)
         if match.slot:
-            self.idle_slots.move_to_end(match.slot)
-            if (entry := self.idle_slots[match.slot]) in self._proven:
-                self._proven.remove(entry)
-            self._proven.append(entry)
+            self._refresh(self.idle_slots[match.slot])
 
     def take_pages(self, count: int) -> list[int]:
         while self.pages.free < count and self.idle_pages:
@@ -102,9 +98,12 @@ class PrefixCache:
         return pages
 
     def take_slot(self) -> int:
+        """Evicts by GreedyDual among the older half, so that a search's root outlives its leaves."""
         if not self.slots.free and self.idle_slots:
-            unproven = (entry for entry in self.idle_slots.values() if entry not in self._proven)
-            self._drop(next(unproven, None) or next(iter(self.idle_slots.values())))
+            older = islice(self.idle_slots.values(), len(self.idle_slots) // 2 + 1)
+            victim = min(older, key=attrgetter("worth"))
+            self._inflation = max(self._inflation, victim.worth)
+            self._drop(victim)
         return self.slots.take(1)[0]
 
     def release_pages(self, pages: list[int]) -> None:
@@ -139,6 +138,12 @@ class PrefixCache:
                 page = pages[index] if rest else 0
                 entry = self._place(path[index].checkpoints, tokens[position - rest : position], page)
                 self._set_slot(entry, slot)
+                if slot:
+                    full, before = _nearest_checkpoint(
+                        path[: index + 1], tokens, position - 1, reach=index + 1
+                    )
+                    entry.cost = position - full * PAGE_TOKENS - len(before.tokens if before else ())
+                    self._refresh(entry)
 
     def forget(self) -> None:
         """Drop all that is remembered. Running sequences keep what they hold."""
@@ -153,6 +158,10 @@ class PrefixCache:
             entry = home[key] = _Entry(home, key)
         self._set_page(entry, page)
         return entry
+
+    def _refresh(self, checkpoint: _Entry) -> None:
+        checkpoint.worth = self._inflation + checkpoint.cost
+        self.idle_slots.move_to_end(checkpoint.slot)
 
     def _evict_page(self) -> None:
         for entry in list(self._entries[next(iter(self.idle_pages))]):
@@ -190,9 +199,14 @@ class PrefixCache:
             self.idle_slots[slot] = entry
 
 
-def _longest_checkpoint(entry: _Entry, tokens: tuple[int, ...]) -> _Entry | None:
-    if entry.checkpoints:
-        for length in range(len(tokens), -1, -1):
-            if found := entry.checkpoints.get(tokens[:length]):
-                return found
-    return None
+def _nearest_checkpoint(
+    path: list[_Entry], tokens: Sequence[int], limit: int, *, reach: int
+) -> tuple[int, _Entry | None]:
+    """The full pages before the last one within `limit`, and it. It looks back `reach` entries."""
+    for full in range(len(path) - 1, len(path) - 1 - reach, -1):
+        if checkpoints := path[full].checkpoints:
+            start = full * PAGE_TOKENS
+            for end in range(min(limit, start + PAGE_TOKENS - 1), start - 1, -1):
+                if found := checkpoints.get(tuple(tokens[start:end])):
+                    return full, found
+    return len(path) - reach, None

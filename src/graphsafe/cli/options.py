@@ -51,7 +51,7 @@ class ModelOptions:
 @dataclass(frozen=True)
 class SamplingOptions:
     max_tokens: Annotated[int, Option(help="The longest answer.")] = 512
-    temperature: Annotated[float | None, Option(help="0 is greedy. [default: the checkpoint's, or 0]")] = None
+    temperature: Annotated[float | None, Option(help="0 is greedy. [default: the checkpoint's]")] = None
     top_p: Annotated[float | None, Option(help="Keep the likeliest tokens up to this probability.")] = None
     top_k: Annotated[int | None, Option(help="Keep this many of the likeliest tokens.")] = None
     min_p: Annotated[float | None, Option(help="Drop tokens below this share of the likeliest.")] = None

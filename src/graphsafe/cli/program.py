@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 from typer.core import TyperCommand
 
 from graphsafe.cli.answer import replay_summary
@@ -33,6 +33,7 @@ class Command(TyperCommand):
 
 @with_option_groups
 def run_program(
+    line: Context,
     name: Annotated[
         str,
         Argument(
@@ -51,7 +52,10 @@ def run_program(
     engine: ModelOptions,
     sampling: SamplingOptions,
 ) -> None:
-    """Run a reasoning program, built in or from your own file."""
+    """Run a reasoning program, built in or from your own file.
+
+    Each has options of its own, such as --samples, --depth, --proposals and --num-beams.
+    """
     from graphsafe.programs.loading import find_program
 
     if raw and system is not None:
@@ -59,8 +63,16 @@ def run_program(
     program = find_program(name)
     prompt, given = _split(words or [], program)
     # A program may have an option of the same name as one of ours.
-    changed = {key: it for key, it in asdict(sampling).items() if it != getattr(SamplingOptions, key)}
-    options = program.checked({key: it for key, it in changed.items() if key in program.options} | given)
+    typed = {
+        key: it
+        for key, it in line.params.items()
+        if getattr(line.get_parameter_source(key), "name", "") == "COMMANDLINE"
+    }
+    options = program.checked({key: it for key, it in typed.items() if key in program.options} | given)
+    if not program.takes_params and (
+        idle := [it for it in asdict(sampling) if it in typed and it not in options]
+    ):
+        raise InputError(f"{program.name} has no parameter called params, so {idle[0]} would not reach it")
     with engine.load() as llm:
         messages = [{"role": "system", "content": system}] * (system is not None)
         templated = not raw and (messages or getattr(llm.get_tokenizer(), "chat_template", None))

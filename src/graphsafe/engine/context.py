@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import asyncio
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from graphsafe.engine import grammars
 from graphsafe.engine.outputs import CompletionOutput
 from graphsafe.engine.params import MAX_COMPLETIONS, MAX_TOP_TOKENS, Constraint, SamplingParams
 from graphsafe.engine.prompts import Prompt, chat_options, read_continuation
-from graphsafe.errors import InputError, brief, require_integer
+from graphsafe.errors import InputError, TooLongError, brief, require_integer
 
 if TYPE_CHECKING:
     from graphsafe.engine.completion import Completion
@@ -44,11 +42,9 @@ class Scope:
     def context(self, prompt: object) -> Context:
         return Context(self, tuple(self.reception.read(prompt).token_ids), chat_options(prompt))
 
-    def require_room(self, sequences: int) -> None:
-        if self.max_fan_out is not None and self._unfinished + sequences > self.max_fan_out:
-            raise InputError(f"a program's fan-out is limited to {self.max_fan_out:,} sequences at once")
-
     async def finish(self, completions: list[Completion]) -> None:
+        if self.max_fan_out is not None and self._unfinished + len(completions) > self.max_fan_out:
+            raise InputError(f"a program's fan-out is limited to {self.max_fan_out:,} sequences at once")
         self._unfinished += len(completions)
         try:
             await self.driver.finish(completions)
@@ -100,13 +96,14 @@ class Context:
         """An unrelated context on the same model."""
         return self._scope.context(prompt)
 
-    def extend(self, text_or_token_ids: str | Iterable[int]) -> Context:
+    def extend(self, text_or_token_ids: str | Sequence[int]) -> Context:
         """Text is tokenized by itself, so this context stays a prefix of the result."""
         more = self._read(text_or_token_ids)
         if len(more) > self.room:
-            raise InputError(
+            raise TooLongError(
                 f"the context is too long: {len(self):,} tokens and at least {len(more):,} more exceed "
-                f"max_model_len={self._scope.reception.max_length}"
+                f"max_model_len={self._scope.reception.max_length}",
+                field="prompt",
             )
         return self._child(more, self._unfinished)
 
@@ -126,31 +123,27 @@ class Context:
         """`params.n` branches."""
         reception = self._scope.reception
         params = reception.resolve(params)
-        matcher, begun = None, len(self)
-        if constraint := params.constraint:
-            matcher = await asyncio.wrap_future(
-                grammars.WORKERS.submit(reception.grammars.compile, constraint)
-            )
-            if self._unfinished and self._unfinished[0] == constraint:
-                begun = self._unfinished[1]
-                resumed = grammars.resumed(matcher, list(self._tokens[begun:]))
-                matcher, begun = (resumed, begun) if resumed else (matcher, len(self))
-        self._scope.require_room(params.n)
-        completions = self._start(params, matcher=matcher)
+        if params.prompt_logprobs is not None:
+            raise InputError("a branch has no prompt_logprobs; use score", field="prompt_logprobs")
+        constraint, begun = params.constraint, len(self)
+        grammar = await reception.grammars.compile_meanwhile(constraint)
+        earlier, start = self._unfinished or (None, 0)
+        if grammar and earlier == constraint and (rest := grammar.after(list(self._tokens[start:]))):
+            grammar, begun = rest, start
+        completions = self._start(params, grammar=grammar)
         await self._scope.finish(completions)
         outputs = [completion.output() for completion in completions]
         unfinished = (constraint, begun) if constraint else None
         return [Branch(**vars(it), context=self._child(it.token_ids, unfinished)) for it in outputs]
 
-    async def score(self, continuations: Iterable[str | Iterable[int]]) -> list[float]:
+    async def score(self, continuations: Iterable[str | Sequence[int]]) -> list[float]:
         """The log-probability of each continuation: the sum over its tokens."""
         if isinstance(continuations, (str, bytes)) or not isinstance(continuations, Iterable):
             raise InputError(f"score takes a list of continuations, not {brief(continuations)}")
-        whole = [self.extend(it) for it in continuations]
-        require_integer("the number of continuations", len(whole), 0, MAX_COMPLETIONS)
-        self._scope.require_room(len(whole))
+        listed = list(continuations)
+        require_integer("the number of continuations", len(listed), 0, MAX_COMPLETIONS)
         params = self._scope.reception.resolve(replace(_ONE_STEP, prompt_logprobs=0))
-        completions = [it._start(params, scored_from=len(self))[0] for it in whole]
+        completions = [self.extend(it)._start(params, scored_from=len(self))[0] for it in listed]
         await self._scope.finish(completions)
         return [completion.scored_logprob() for completion in completions]
 
@@ -158,7 +151,6 @@ class Context:
         """The k likeliest next tokens, best first."""
         params = self._scope.reception.resolve(_ONE_STEP)
         params.logprobs = require_integer("k", k, 1, MAX_TOP_TOKENS)  # More than a request may ask for.
-        self._scope.require_room(1)
         (completion,) = self._start(params)
         await self._scope.finish([completion])
         assert completion.logprobs is not None

@@ -15,16 +15,20 @@ from contextlib import suppress
 from typing import Any
 
 # Free whitespace lets a model that has lost its way write blanks until its tokens run out.
-JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _HARMLESS_CHARACTERS = 4096
 _TRIAL_SECONDS, _TRIAL_BYTES = 10, 2 << 30
 _TRIAL_STACK_BYTES = 1 << 20  # Less than any thread that will use the grammar has.
 _REFUSED = 3
 
 
-def grammar_of(kind: Any, text: str) -> str:
+def needs_trial(text: str) -> bool:
+    return len(text) > _HARMLESS_CHARACTERS
+
+
+def grammar_of(kind: str, text: str) -> str:
     """Raises ValueError."""
-    if len(text) <= _HARMLESS_CHARACTERS:
+    if not needs_trial(text):
         return _converted(kind, text)
     command, environment = [sys.executable, "-P", __file__, kind], {"PYTHONPATH": os.pathsep.join(sys.path)}
     try:
@@ -44,15 +48,31 @@ def grammar_of(kind: Any, text: str) -> str:
     return trial.stdout.decode()
 
 
-def _converted(kind: Any, text: str) -> str:
-    from llguidance import LLMatcher, grammar_from
+def json_rule(schema: dict[str, Any]) -> str:
+    """The right side of a Lark rule. The schema stays a root, so that its references hold."""
+    own = schema.get("x-guidance")
+    return "%json " + json.dumps(
+        {**schema, "x-guidance": _JSON_LAYOUT | (own if isinstance(own, dict) else {})}
+    )
+
+
+def _converted(kind: str, text: str) -> str:
+    from llguidance import regex_to_lark
+    from llguidance.gbnf_to_lark import any_to_lark
 
     if kind == "json":
-        return LLMatcher.grammar_from_json_schema(text, defaults=JSON_LAYOUT)
-    if kind == "choice":  # As one terminal: the parser gives up on more than 2,000 alternatives.
-        alternatives = " | ".join(json.dumps(it, ensure_ascii=False) for it in json.loads(text))
-        return LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {alternatives}")
-    return grammar_from(kind, text)
+        lark = f"start: {json_rule(json.loads(text))}"
+    elif kind == "regex":
+        lark = f"start: /{regex_to_lark(text, '')}/"
+    elif kind == "choice":  # As one terminal: the parser gives up on more than 2,000 alternatives.
+        lark = "start: CHOICE\nCHOICE: " + " | ".join(map(json.dumps, json.loads(text)))
+    else:
+        try:
+            lark = any_to_lark(text)
+        except Exception as error:  # GBNF's parser has no base class of errors.
+            raise ValueError(f"it is neither Lark nor GBNF: {error}") from None
+    # Forcing tokenizes fixed text, and then rejects the result if that is an added token, such as <think>.
+    return lark + '\n%llguidance {"no_forcing": true}\n'
 
 
 def _try_grammar() -> None:

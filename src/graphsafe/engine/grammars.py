@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-import functools
+import asyncio
 import re
 import threading
 import time
+from collections import OrderedDict
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from graphsafe.engine.grammar_text import grammar_of
+from graphsafe.engine.grammar_text import grammar_of, needs_trial
 from graphsafe.engine.params import Constraint
 from graphsafe.errors import InputError, first_line
 
@@ -21,24 +23,56 @@ if TYPE_CHECKING:
 _FIELD = "structured_outputs"
 _KINDS = {"json": "JSON schema", "regex": "regex", "choice": "choice", "grammar": "grammar"}
 _REMEMBERED_GRAMMARS = 64
-_SLOW_MASK_SECONDS = 0.002
+_SLOW_MASK_SECONDS, _MASKS_UNDER_SUSPICION = 0.003, 256
+_MASK_WORKERS = ThreadPoolExecutor(32, thread_name_prefix="graphsafe-mask")
 
-# llguidance drops the GIL. There are threads enough that a quick grammar need not queue behind slow ones.
-WORKERS = ThreadPoolExecutor(64, thread_name_prefix="graphsafe-grammar")
+
+@dataclass(eq=False)
+class Grammar:
+    start: LLMatcher  # Only ever copied.
+    suspect_masks: int = (
+        0  # After a slow one, how many more go to a worker, whichever completion they are for.
+    )
+
+    def after(self, tokens: list[int]) -> Grammar | None:
+        """What is left of it, if these tokens begin an output and do not end it."""
+        matcher = self.start.deep_copy()
+        fits = matcher.try_consume_tokens(tokens) == len(tokens) and not matcher.is_stopped()
+        return Grammar(matcher, self.suspect_masks) if fits else None
 
 
 class Grammars:
+    """llguidance drops the GIL, so compiling is done on threads: once, however many ask at a time."""
+
     def __init__(self, tokenizer: Tokenizer | None, vocab_size: int, end_tokens: frozenset[int]) -> None:
         self._tokenizer, self._vocab_size, self._end_tokens = tokenizer, vocab_size, end_tokens
         self._vocabulary: LLTokenizer | None = None
-        self._lock = threading.Lock()
-        self.compile = functools.lru_cache(_REMEMBERED_GRAMMARS)(self._compile)
+        self._vocabulary_lock, self._lock = threading.Lock(), threading.Lock()
+        self._compiled: OrderedDict[Constraint, Future[Grammar | str]] = OrderedDict()  # Or what is wrong.
+        # By whether they need a trial, which may take seconds and gigabytes.
+        self._workers = {False: ThreadPoolExecutor(32), True: ThreadPoolExecutor(4)}
+        self._closed = False
+
+    def compile(self, constraint: Constraint) -> Grammar:
+        return _usable(self._begin(constraint).result())
+
+    async def compile_meanwhile(self, constraint: Constraint | None) -> Grammar | None:
+        if constraint is None:
+            return None
+        if not (future := self._begin(constraint)).done():
+            await asyncio.shield(asyncio.wrap_future(future))  # Others may be waiting for it too.
+        return _usable(future.result())
+
+    def close(self) -> None:
+        self._closed = True
+        for workers in self._workers.values():
+            workers.shutdown(wait=False, cancel_futures=True)
 
     def vocabulary(self) -> LLTokenizer:
         """Made on first use, which takes about a second."""
         if self._tokenizer is None:
             raise InputError("structured output needs a tokenizer, and this model has none", field=_FIELD)
-        with self._lock:
+        with self._vocabulary_lock:
             if self._vocabulary is None:
                 from llguidance.hf import from_tokenizer
 
@@ -52,65 +86,80 @@ class Grammars:
                     raise InputError(message, field=_FIELD) from None
             return self._vocabulary
 
-    def _compile(self, constraint: Constraint) -> LLMatcher:
-        """A matcher at the start of its grammar, only ever to be copied."""
+    def _begin(self, constraint: Constraint) -> Future[Grammar | str]:
+        with self._lock:
+            if self._closed:
+                raise InputError("this LLM has been closed")
+            if constraint not in self._compiled:
+                workers = self._workers[needs_trial(constraint.text)]
+                self._compiled[constraint] = workers.submit(self._compile, constraint)
+                if len(self._compiled) > _REMEMBERED_GRAMMARS:
+                    self._compiled.popitem(last=False)
+            self._compiled.move_to_end(constraint)
+            return self._compiled[constraint]
+
+    def _compile(self, constraint: Constraint) -> Grammar | str:
         from llguidance import LLMatcher, LLParserLimits
 
-        vocabulary, (kind, text) = self.vocabulary(), constraint
         try:
-            grammar = grammar_of(kind, text)
-            matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+            vocabulary, limits = self.vocabulary(), LLParserLimits(verbose_errors=False)
+            matcher = LLMatcher(vocabulary, grammar_of(*constraint), log_level=0, limits=limits)
             matcher.compute_bitmask()  # Finds a grammar that allows nothing, and does the slowest mask here.
             problem = matcher.get_error()
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             problem = str(error)
-        if problem:
-            raise InputError(f"the {_KINDS[kind]} is unusable: {_brief(problem)}", field=_FIELD)
-        return matcher
-
-
-def resumed(start: LLMatcher, tokens: list[int]) -> LLMatcher | None:
-    """The matcher after these tokens, if they begin an output and do not end it."""
-    matcher = start.deep_copy()
-    return matcher if matcher.try_consume_tokens(tokens) == len(tokens) and not matcher.is_stopped() else None
+        if constraint.kind != "grammar":  # The place is in a grammar that the user never saw.
+            problem = re.sub(r"^(at )?\d+\(\d+\): ", "", problem)
+        return (
+            f"the {_KINDS[constraint.kind]} is unusable: {_brief(problem)}" if problem else Grammar(matcher)
+        )
 
 
 class Guide:
     """One completion's place in its grammar."""
 
-    def __init__(self, start: LLMatcher, prompt_length: int) -> None:
-        self._start, self._prompt_length = start, prompt_length
-        self._slow = False
+    def __init__(self, grammar: Grammar, prompt_length: int) -> None:
+        self._grammar, self._prompt_length = grammar, prompt_length
         self.restart()
 
     def restart(self) -> None:
         self._matcher: LLMatcher | None = None  # Copied late, since most of a large `n` only wait.
         self._read, self.complete = self._prompt_length, False
-        self.pending: Future[bytes] | None = None
+        self._mask: bytes | Future[bytes] | None = None
 
     def read(self, token_ids: list[int]) -> LLMatcher:
         if self._matcher is None:
-            self._matcher = self._start.deep_copy()
+            self._matcher = self._grammar.start.deep_copy()
         if len(token_ids) > self._read:
             self._matcher.consume_tokens(token_ids[self._read :])
             _check(self._matcher)
-            self._read, self.complete, self.pending = len(token_ids), self._matcher.is_stopped(), None
+            self._read, self.complete, self._mask = len(token_ids), self._matcher.is_stopped(), None
         return self._matcher
 
-    def mask(self, token_ids: list[int]) -> bytes | None:
-        """A bit for each token that may come next. Once one was slow, None until a worker has made it."""
-        matcher = self.read(token_ids)
-        if self._slow:
-            self.pending = self.pending or WORKERS.submit(_mask, matcher)
-            return self.pending.result() if self.pending.done() else None
-        started = time.thread_time()
-        bits = _mask(matcher)
-        self._slow = time.thread_time() - started > _SLOW_MASK_SECONDS
-        return bits
+    def mask(self, token_ids: list[int]) -> bytes | Future[bytes]:
+        """A bit for each token that may come next, or the promise of a worker that is still at it."""
+        matcher, grammar = self.read(token_ids), self._grammar
+        if self._mask is None and grammar.suspect_masks > 0:
+            grammar.suspect_masks -= 1
+            self._mask = _MASK_WORKERS.submit(_mask, matcher, grammar)
+        elif self._mask is None:
+            self._mask = _mask(matcher, grammar)
+        if isinstance(self._mask, Future) and self._mask.done():
+            self._mask = self._mask.result()
+        return self._mask
 
 
-def _mask(matcher: LLMatcher) -> bytes:
+def _usable(compiled: Grammar | str) -> Grammar:
+    if isinstance(compiled, str):
+        raise InputError(compiled, field=_FIELD)
+    return compiled
+
+
+def _mask(matcher: LLMatcher, grammar: Grammar) -> bytes:
+    started = time.thread_time()
     bits = matcher.compute_bitmask()
+    if time.thread_time() - started > _SLOW_MASK_SECONDS:
+        grammar.suspect_masks = _MASKS_UNDER_SUSPICION
     _check(matcher)
     return bits
 

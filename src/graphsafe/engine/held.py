@@ -7,7 +7,7 @@ samples. A row whose mask is late sits out steps, so that it holds up no other.
 from __future__ import annotations
 
 import inspect
-from concurrent.futures import FIRST_COMPLETED, wait
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import NamedTuple
 
 from torch import Tensor
@@ -15,7 +15,7 @@ from torch import Tensor
 from graphsafe.engine.completion import Completion
 from graphsafe.errors import InputError, brief
 
-_IDLE_SECONDS = 0.002  # The longest that a new request waits while there are only masks to wait for.
+_PATIENCE_SECONDS = 0.0007  # The longest that the steps wait for masks that workers are making.
 
 
 class Ready(NamedTuple):
@@ -28,29 +28,40 @@ class Ready(NamedTuple):
 class HeldRows:
     def __init__(self) -> None:
         self.logits: dict[Completion, Tensor] = {}
+        self._late: dict[Completion, Future[bytes]] = {}
 
-    def take_ready(self) -> tuple[list[Ready], list[Completion]]:
+    def take_ready(self, *, idle: bool) -> tuple[list[Ready], list[Completion]]:
         """Those that can be sampled now, and those that failed. All earlier tokens must have been read."""
-        ready, failed, late = [], [], {}
+        ready: list[Ready] = []
+        failed: list[Completion] = []
+        known = set(self._late.values())
+        self._sort(ready, failed)
+        if new := set(self._late.values()) - known:  # Most are quick, and the forward pass is still running.
+            wait(new, _PATIENCE_SECONDS)
+            self._sort(ready, failed)
+        elif self._late and idle and not ready:
+            wait(self._late.values(), _PATIENCE_SECONDS, FIRST_COMPLETED)
+        for completion, future in self._late.items():
+            if future not in known:  # As a view, it would keep its whole step's logits.
+                self.logits[completion] = self.logits[completion].clone()
+        return ready, failed
+
+    def _sort(self, ready: list[Ready], failed: list[Completion]) -> None:
+        self._late = {}
         for completion, logits in self.logits.items():
             if not completion.held:  # It has ended, or was preempted.
                 continue
             try:
                 mask = completion.guide.mask(completion.token_ids) if completion.guide else None
-                if completion.guide and mask is None:
-                    late[completion] = logits
-                    continue
-                ready.append(Ready(completion, logits, _processed(completion, logits), mask))
-                completion.held = False
+                if isinstance(mask, Future):
+                    self._late[completion] = mask
+                else:
+                    ready.append(Ready(completion, logits, _processed(completion, logits), mask))
+                    completion.held = False
             except Exception as error:  # A user's code may raise anything, and only its request fails.
                 completion.fail(error)
                 failed.append(completion)
-        self.logits = late
-        return ready, failed
-
-    def wait(self) -> None:
-        pending = [it.guide.pending for it in self.logits if it.guide and it.guide.pending]
-        wait(pending, _IDLE_SECONDS, FIRST_COMPLETED)
+        self.logits = {completion: self.logits[completion] for completion in self._late}
 
 
 def _processed(completion: Completion, logits: Tensor) -> Tensor:

@@ -159,6 +159,7 @@ class LLM:
         """Free the graphs, the cache and the weights."""
         if not self._driver.closed:
             self._driver.close()
+            self._reception.grammars.close()
             if self.device.type == "cuda":
                 torch.cuda.empty_cache()
 

@@ -158,12 +158,10 @@ class Loop:
                 self._sample_held()
 
     def _sample_held(self) -> None:
-        ready, failed = self._held.take_ready()
+        ready, failed = self._held.take_ready(idle=not self._in_flight)
         self._settle(failed)
         if ready:
             self._in_flight.append(self.runner.sample_held(ready))
-        elif not self._in_flight:
-            self._held.wait()
 
     def _settle(self, changed: Iterable[Completion]) -> None:
         for completion in changed:

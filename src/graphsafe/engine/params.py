@@ -189,5 +189,6 @@ def _checked_bias(bias: object) -> dict[int, float]:
     for token, value in bias.items():
         spelled = isinstance(token, str) and token.isdecimal() and len(token) < 20  # As JSON's keys are.
         number = require_integer("each token id in logit_bias", int(token) if spelled else token, 0)
-        checked[number] = require_number(f"logit_bias[{number}]", value, -float("inf"), 1e9)
+        amount = require_number(f"logit_bias[{number}]", value, -float("inf"), 1e9)
+        checked[number] = amount if amount > -1e30 else -float("inf")  # As it would be on the device.
     return checked

@@ -6,7 +6,7 @@ import numbers
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from graphsafe.errors import InputError, brief
+from graphsafe.errors import InputError, TooLongError, brief
 
 if TYPE_CHECKING:
     from graphsafe.engine.tokenizer import Tokenizer
@@ -92,7 +92,7 @@ def chat_options(prompt: object) -> Mapping[str, Any] | None:
 
 def require_length(length: int, max_length: int, *, cut: bool = False) -> None:
     if length >= max_length:
-        raise InputError(
+        raise TooLongError(
             f"the prompt is too long: it has {length:,} tokens{' or more' if cut else ''}, and "
             f"max_model_len={max_length} must also leave room for one to be generated",
             field="prompt",

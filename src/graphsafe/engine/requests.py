@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from graphsafe.engine.completion import Completion
 from graphsafe.engine.defaults import Defaults
 from graphsafe.engine.detokenizer import Detokenizer
-from graphsafe.engine.grammars import Grammars, Guide
+from graphsafe.engine.grammars import Grammar, Grammars, Guide
 from graphsafe.engine.outputs import RequestOutput
 from graphsafe.engine.params import SamplingParams, resolve
 from graphsafe.engine.prompts import Prompt, read_prompt, require_length
@@ -20,8 +20,6 @@ from graphsafe.engine.tokenizer import Tokenizer
 from graphsafe.errors import InputError, PromptError, blaming
 
 if TYPE_CHECKING:
-    from llguidance import LLMatcher
-
     from graphsafe.cache.state import Variants
 
 
@@ -90,16 +88,16 @@ class Reception:
         prompt: Prompt,
         params: SamplingParams,
         *,
-        matcher: LLMatcher | None = None,
+        grammar: Grammar | None = None,
         branch_points: tuple[int, ...] = (),
         scored_from: int = 1,
     ) -> Request:
-        """`params` are resolved. `matcher` replaces the start of their grammar."""
+        """`params` are resolved. `grammar` replaces their constraint."""
         length = len(prompt.token_ids)
         require_length(length, self.max_length)
         max_length = self._max_length(length, params.max_tokens)
-        if matcher is None and (constraint := params.constraint):
-            matcher = self.grammars.compile(constraint)
+        if grammar is None and (constraint := params.constraint):
+            grammar = self.grammars.compile(constraint)
         seed = self.seeds.getrandbits(64) if params.seed is None else _hashed(params.seed, prompt.token_ids)
         completions = [
             Completion(
@@ -112,7 +110,7 @@ class Reception:
                 tokenizer=self.tokenizer,
                 variant=self.variants.of(length),
                 branch_points=branch_points,
-                guide=Guide(matcher, length) if matcher else None,
+                guide=Guide(grammar, length) if grammar else None,
                 scored_from=scored_from,
             )
             for index in range(params.n)

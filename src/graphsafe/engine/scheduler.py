@@ -30,7 +30,8 @@ class Scheduler(Generic[AnySequence]):
 
     def start_over(self, unfinished: list[AnySequence]) -> None:
         """Forget all state and make these wait. It assumes nothing, so it mends an interrupted step."""
-        self.cache = PrefixCache(self._pages, self._slots, self._spare_slots)
+        recurrent = self._spare_slots > 0  # Only such a model is given any.
+        self.cache = PrefixCache(self._pages, self._slots + self._spare_slots, recurrent=recurrent)
         self._sharing = Sharing(self.cache)
         self.running: OrderedDict[AnySequence, None] = OrderedDict()  # In the order of their admission.
         self.waiting: OrderedDict[AnySequence, None] = OrderedDict.fromkeys(unfinished)

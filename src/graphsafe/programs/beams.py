@@ -5,19 +5,22 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from graphsafe import SamplingParams
-from graphsafe.errors import require_integer
+from graphsafe.errors import InputError, require_integer
 from graphsafe.programs.basics import DEFAULTS, Answer, Context, Scored, map_bounded
 
 
 async def beam_search(
     context: Context,
-    params: SamplingParams = DEFAULTS,
+    params: SamplingParams | None = None,
     *,
     num_beams: Annotated[int, Meta(ge=1, le=64)] = 4,
     length_penalty: Annotated[float, Meta(ge=-10, le=10)] = 1.0,
     early_stopping: bool | Literal["never"] = False,
 ) -> Answer:
     """Of `params`, only `max_tokens`, `stop_token_ids` and `ignore_eos` apply."""
+    params = params or DEFAULTS
+    if params.structured_outputs or params.logits_processors or params.stop:
+        raise InputError("beam_search cannot follow stop strings, structured_outputs or logits_processors")
     most = max(1, min(params.max_tokens or context.room, context.room))
     ends = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else context.end_tokens)}
     width = require_integer("num_beams", num_beams, 1) + len(ends)  # Enough that do not end.
@@ -44,5 +47,5 @@ async def beam_search(
             hoped_length = most if early_stopping == "never" and length_penalty > 0 else length
             if early_stopping is True or running[0][0] / hoped_length**length_penalty <= finished[-1][0]:
                 break
-    beams = [Scored(context.decode(tokens), tokens, score) for score, tokens in finished]
+    beams = [Scored(context.decode(it[:-1] if it[-1] in ends else it), it, score) for score, it in finished]
     return Answer(beams[0].text, context.extend(beams[0].token_ids), beams)

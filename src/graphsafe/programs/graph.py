@@ -14,18 +14,18 @@ from graphsafe.programs.basics import DEFAULTS, Answer, Context, Scored, map_bou
 
 async def graph_of_thought(
     context: Context,
-    params: SamplingParams = DEFAULTS,
+    params: SamplingParams | None = None,
     *,
     proposals: Annotated[int, Meta(ge=1, le=256)] = 4,
     instruction: str = "Combine the best of both answers into one.",
 ) -> Answer:
     """A level's merges run together, and an odd one out goes on to the next. Proposals are not scored."""
-    first = await context.generate(replace(params, n=require_integer("proposals", proposals, 1)))
+    first = await context.generate(replace(params or DEFAULTS, n=require_integer("proposals", proposals, 1)))
 
     async def merge(level: list[Branch], left: int) -> Branch:
         # On top of the left answer, so that only the right one's text is new to the model.
         question = level[left].context.ask(f"Another answer:\n{level[left + 1].text}\n\n{instruction}")
-        (merged,) = await question.generate(replace(params, n=1))
+        (merged,) = await question.generate(replace(params or DEFAULTS, n=1))
         return merged
 
     level = first

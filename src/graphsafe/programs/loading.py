@@ -5,11 +5,12 @@ from __future__ import annotations
 import codecs
 import dataclasses
 import inspect
+import math
 import sys
 import traceback
 import typing
 from collections.abc import Awaitable, Callable, Mapping
-from pathlib import Path
+from pathlib import Path, PurePath
 from types import ModuleType
 from typing import Any
 
@@ -32,14 +33,14 @@ class Program:
         if not parameters or parameters[0].kind is inspect.Parameter.KEYWORD_ONLY:
             raise InputError(f"the program {name} must take a context as its first argument")
         named = [it for it in parameters[1:] if it.kind in (it.POSITIONAL_OR_KEYWORD, it.KEYWORD_ONLY)]
-        self._takes_params = any(it.name == "params" for it in named)
+        self.takes_params = any(it.name == "params" for it in named)
         offered = [it for it in named if it.name != "params" and not callable(_default(it))]
         self._required = [it.name for it in offered if it.default is it.empty]
         self.options = {it.name: _kind(it, function) for it in offered}
 
     def accepts(self, name: str, value: object) -> bool:
         try:
-            msgspec.convert(value, self.options.get(name, Any))
+            msgspec.convert(value, self.options.get(name, Any), dec_hook=_path)
         except (msgspec.ValidationError, TypeError):
             return False
         return True
@@ -49,9 +50,9 @@ class Program:
         for name, value in given.items():
             if name not in self.options:
                 known = ", ".join(self.options) or "none"
-                raise InputError(f"{self.name} has no option {brief(name)}; it has {known}", field=name)
+                raise InputError(f"{self.name} has no option {brief(name)}; it has {known}", field=name[:80])
             try:
-                options[name] = msgspec.convert(value, self.options[name])
+                options[name] = msgspec.convert(value, self.options[name], dec_hook=_path)
             except (msgspec.ValidationError, TypeError) as error:
                 raise InputError(f"{name} cannot be {brief(value)}: {error}", field=name) from None
         if missing := [name for name in self._required if name not in options]:
@@ -60,7 +61,7 @@ class Program:
 
     async def run(self, context: Context, params: SamplingParams, options: Mapping[str, Any]) -> Any:
         """Its result, as JSON's types."""
-        extra = {"params": params} if self._takes_params else {}
+        extra = {"params": params} if self.takes_params else {}
         return _plain(await self._function(context, **extra, **options))
 
 
@@ -101,6 +102,10 @@ def _imported(path: Path) -> ModuleType:
     return module
 
 
+def _path(kind: type, value: Any) -> Any:
+    return kind(value) if issubclass(kind, PurePath) else value
+
+
 def _default(parameter: inspect.Parameter) -> object:
     return None if parameter.default is parameter.empty else parameter.default
 
@@ -129,5 +134,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, (list, tuple, set, frozenset)):
         return [_plain(it) for it in value]
     if hasattr(value, "tolist"):
-        return value.tolist()
+        return _plain(value.tolist())
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
     return msgspec.to_builtins(value, enc_hook=str)

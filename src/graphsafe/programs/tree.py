@@ -2,7 +2,8 @@
 
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
-from typing import Annotated
+from functools import partial
+from typing import Annotated, Any
 
 from msgspec import Meta
 
@@ -21,7 +22,7 @@ async def self_rating(path: Context) -> float:
 
 async def tree_of_thought(
     context: Context,
-    params: SamplingParams = DEFAULTS,
+    params: SamplingParams | None = None,
     *,
     depth: Small = 3,
     breadth: Small = 3,
@@ -34,26 +35,24 @@ async def tree_of_thought(
     for name, size in sizes.items():
         require_integer(name, size, 1)
 
-    def has_ended(path: Context) -> bool:
-        return len(path) > len(context) and path.token_ids[-1] in context.end_tokens
-
-    async def grow(path: Context) -> list[Context]:
-        if has_ended(path):
+    async def grow(path: Context, **changes: Any) -> list[Context]:
+        if path in ended:
             return [path]
-        thinking = replace(params, n=breadth, max_tokens=thought_tokens)
-        return [branch.context for branch in await path.generate(thinking)]
+        branches = await path.generate(replace(params or DEFAULTS, **changes))
+        ended.update({it.context: it.stop_reason for it in branches if it.finish_reason == "stop"})
+        return [branch.context for branch in branches]
 
     def scored(path: Context, rating: float) -> Scored:
-        tokens = path.token_ids[len(context) :]
-        return Scored(context.decode(tokens), tokens, rating)
+        tokens, stop = path.token_ids[len(context) :], ended.get(path)
+        text = context.decode(tokens[:-1] if isinstance(stop, int) else tokens)
+        return Scored(text.rsplit(stop, 1)[0] if isinstance(stop, str) else text, tokens, rating)
 
-    best = [(context, 0.0)]
+    ended: dict[Context, str | int | None] = {}  # With the stop string or token, if one ended it.
+    best, think = [(context, 0.0)], partial(grow, n=breadth, max_tokens=thought_tokens)
     for _ in range(depth):
-        grown = await map_bounded(grow, [path for path, _ in best])
+        grown = await map_bounded(think, [path for path, _ in best])
         paths = list(dict.fromkeys(path for siblings in grown for path in siblings))
         rated = zip(paths, await map_bounded(rate, paths), strict=True)
         best = sorted(rated, key=lambda pair: -pair[1])[:keep]
-    winner = best[0][0]
-    if not has_ended(winner):
-        winner = (await winner.generate(replace(params, n=1)))[0].context
+    (winner,) = await grow(best[0][0], n=1)
     return Answer(scored(winner, 0).text, winner, [scored(*pair) for pair in best])

@@ -11,12 +11,22 @@ from msgspec import Meta, Struct
 
 from graphsafe.engine.params import MAX_LOGPROBS
 from graphsafe.errors import InputError
-from graphsafe.server.settings import MAX_N, MAX_NESTING, MAX_STOP_CHARACTERS, MAX_STOPS, MAX_TOOLS
+from graphsafe.server.settings import (
+    MAX_BIASES,
+    MAX_BRACKETS,
+    MAX_MESSAGES,
+    MAX_N,
+    MAX_NESTING,
+    MAX_STOP_CHARACTERS,
+    MAX_STOPS,
+    MAX_TOOLS,
+)
 
 Shape = TypeVar("Shape")
 Stop = Annotated[str, Meta(max_length=MAX_STOP_CHARACTERS)]
 TopCount = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
 Schema = dict[str, Any]
+Messages = Annotated[list[dict[str, Any]], Meta(min_length=1, max_length=MAX_MESSAGES)]
 Tools = Annotated[list[dict[str, Any]], Meta(max_length=MAX_TOOLS)]  # Templates get them as they came.
 
 
@@ -58,7 +68,7 @@ class SamplingBody(Body, kw_only=True):
     repetition_penalty: float | None = None
     frequency_penalty: float | None = None
     presence_penalty: float | None = None
-    logit_bias: dict[str, float] | None = None
+    logit_bias: Annotated[dict[str, float], Meta(max_length=MAX_BIASES)] | None = None
     seed: int | None = None
     stop: Stop | Annotated[list[Stop], Meta(max_length=MAX_STOPS)] | None = None
     stop_token_ids: Annotated[list[int], Meta(max_length=1024)] | None = None
@@ -86,6 +96,10 @@ class GenerationBody(SamplingBody, kw_only=True):
     chat_template: Any = None
     functions: Any = None
     suffix: str | None = None
+    allowed_token_ids: Any = None
+    bad_words: Any = None
+    truncate_prompt_tokens: Any = None
+    prompt_logprobs: Any = None
 
 
 class CompletionBody(GenerationBody, kw_only=True):
@@ -97,7 +111,7 @@ class CompletionBody(GenerationBody, kw_only=True):
 
 
 class ChatBody(GenerationBody, kw_only=True):
-    messages: Annotated[list[dict[str, Any]], Meta(min_length=1)]
+    messages: Messages
     logprobs: bool | None = None
     top_logprobs: TopCount | None = None
     tools: Tools | None = None
@@ -113,14 +127,15 @@ class ProgramBody(SamplingBody, kw_only=True):
     """Every other field is one of the program's options."""
 
     prompt: str | list[int] | None = None
-    messages: list[dict[str, Any]] | None = None
+    messages: Messages | None = None
     max_tokens: int | None = 256
+    stream: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
 
 
 class TokenizeBody(Body, kw_only=True):
     prompt: str | None = None
-    messages: list[dict[str, Any]] | None = None
+    messages: Messages | None = None
     tools: Tools | None = None
     add_special_tokens: bool | None = None
     add_generation_prompt: bool | None = None
@@ -133,6 +148,8 @@ class DetokenizeBody(Body, kw_only=True):
 
 def parse(data: bytes) -> dict[str, Any]:
     too_deep = InputError(f"the body is nested more than {MAX_NESTING} levels deep")
+    if (brackets := data.count(b"[") + data.count(b"{")) > MAX_BRACKETS:
+        raise InputError(f"the body is too large or too deeply nested: it has over {MAX_BRACKETS:,} brackets")
     try:
         encoding = json.detect_encoding(data)  # Windows' tools write a byte-order mark, or UTF-16.
         fields = msgspec.json.decode(data if encoding == "utf-8" else data.decode(encoding))
@@ -142,7 +159,7 @@ def parse(data: bytes) -> dict[str, Any]:
         raise too_deep from None
     if not isinstance(fields, dict):
         raise InputError("the body must be a JSON object")
-    if data.count(b"[") + data.count(b"{") > MAX_NESTING:
+    if brackets > MAX_NESTING:
         for name, value in fields.items():
             if _nests_deeper(value, MAX_NESTING - 1):
                 too_deep.field = name[:80]

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 from graphsafe.engine.outputs import Delta, Logprob, Logprobs
 from graphsafe.engine.prompts import Prompt
-from graphsafe.errors import InputError, brief
-from graphsafe.server.bodies import ChatBody, Function, Tool, shaped
-from graphsafe.server.conversations import conversation, forced_call
+from graphsafe.errors import InputError
+from graphsafe.server.bodies import ChatBody
+from graphsafe.server.calls import call_grammar, callable_functions
+from graphsafe.server.conversations import conversation
 from graphsafe.server.jobs import Choice, Job, require_token_budget
 from graphsafe.server.replies import (
     CHANNEL,
@@ -22,11 +23,12 @@ from graphsafe.server.replies import (
     Reply,
     TaggedReply,
 )
-from graphsafe.server.sampling import in_own_words, refuse_unsupported, sampling_params
+from graphsafe.server.sampling import sampling_params
 from graphsafe.server.vocabulary import Vocabulary, finite
 
 if TYPE_CHECKING:
     from graphsafe.engine.completion import Completion
+    from graphsafe.engine.grammars import Grammar
     from graphsafe.engine.requests import Reception
 
 _TEMPLATE_FIELDS = ("reasoning_effort", "add_generation_prompt", "continue_final_message")
@@ -43,58 +45,55 @@ class Dialect:
         self.unwanted = re.compile("|".join(map(re.escape, others)) or "(?!)")
 
 
-def accept_chat(
-    body: ChatBody, reception: Reception, vocabulary: Vocabulary, dialect: Dialect, name: str
-) -> Job:
-    refuse_unsupported(body)
-    if body.top_logprobs and not body.logprobs:
-        raise InputError("top_logprobs needs logprobs to be true", field="top_logprobs")
-    functions, forced = _callable_functions(body)
-    variables = {it: getattr(body, it) for it in _TEMPLATE_FIELDS if getattr(body, it) is not None}
-    variables |= body.chat_template_kwargs or {}
-    with in_own_words(body, prompt="messages", **({"structured_outputs": "tools"} if forced else {})):
-        params = sampling_params(
-            body, n=body.n or 1, logprobs=body.top_logprobs or 0 if body.logprobs else None
+class ChatOrder:
+    """A request whose options are checked. `accept` reads its messages, once its grammar is compiled."""
+
+    def __init__(
+        self, body: ChatBody, reception: Reception, vocabulary: Vocabulary, dialect: Dialect
+    ) -> None:
+        self._body, self._reception, self._vocabulary, self._dialect = body, reception, vocabulary, dialect
+        if body.top_logprobs and not body.logprobs:
+            raise InputError("top_logprobs needs logprobs to be true", field="top_logprobs")
+        self._functions, forced = callable_functions(body)
+        top = (body.top_logprobs or 0) if body.logprobs else None
+        params, self.field_names = sampling_params(body, n=body.n or 1, logprobs=top), {"prompt": "messages"}
+        if forced or (self._functions and params.constraint):
+            params.structured_outputs = call_grammar(self._functions, None if forced else params.constraint)
+            self.field_names |= {"structured_outputs": "tools"} if forced else {}
+        self._strips = dialect.needs_special_tokens and params.skip_special_tokens and not params.constraint
+        params.skip_special_tokens &= not self._strips
+        self.params = reception.resolve(params)
+
+    def accept(self, grammar: Grammar | None, model_name: str) -> Job:
+        body, reception, names = self._body, self._reception, {it.name for it in self._functions}
+        variables = {it: getattr(body, it) for it in _TEMPLATE_FIELDS if getattr(body, it) is not None}
+        variables |= body.chat_template_kwargs or {}
+        tools = body.tools if names else None
+        prompt = reception.read(conversation(reception.tokenizer, body.messages, variables, tools))
+        if continues := variables.get("continue_final_message"):
+            begun = str(body.messages[-1].get("content"))
+            thinking = THINK in begun and THINK_END not in begun
+        else:
+            thinking = (prompt.text or "").rstrip().endswith(THINK)
+        channels = self._dialect.channels and not continues
+        if grammar and (thinking or channels):  # A grammar leaves no room for reasoning.
+            opening = f"{THINK_END}\n\n" if thinking else f"{CHANNEL}final{MESSAGE}"
+            prompt, thinking, channels = _followed_by(prompt, opening, reception), False, False
+        require_token_budget(len(prompt.token_ids) * self.params.n, "messages")
+        request = reception.start(prompt, self.params, grammar=grammar)
+
+        def new_reply() -> Reply:
+            if grammar and not names:
+                return Reply()
+            return ChannelReply(names) if channels else TaggedReply(names, thinking=thinking)
+
+        unwanted = self._dialect.unwanted if self._strips and not channels else None
+        choices: dict[Completion, Choice] = {
+            it: _ChatChoice(body, self._vocabulary, new_reply(), unwanted) for it in request.completions
+        }
+        return Job(
+            body, model_name, ("chatcmpl", "chat.completion", "chat.completion.chunk"), [request], choices
         )
-        if forced:
-            params.structured_outputs = forced_call(functions)
-        strips = dialect.needs_special_tokens and params.skip_special_tokens and not params.constraint
-        params.skip_special_tokens &= not strips
-        prompt = reception.read(conversation(reception.tokenizer, body.messages, variables, body.tools))
-        thinking = (prompt.text or "").rstrip().endswith(THINK)
-        if params.constraint and (thinking or dialect.channels):  # A grammar leaves no room for reasoning.
-            prompt = _followed_by(
-                prompt, f"{THINK_END}\n\n" if thinking else f"{CHANNEL}final{MESSAGE}", reception
-            )
-        require_token_budget(len(prompt.token_ids) * params.n, "messages")
-        request = reception.start(prompt, reception.resolve(params))
-
-    def new_reply() -> Reply:
-        if params.constraint and not forced:
-            return Reply()
-        if dialect.channels and not forced:
-            return ChannelReply()
-        return TaggedReply({it.name for it in functions}, thinking=thinking and not forced)
-
-    unwanted = dialect.unwanted if strips and not dialect.channels else None
-    choices: dict[Completion, Choice] = {
-        it: _ChatChoice(body, vocabulary, new_reply(), unwanted) for it in request.completions
-    }
-    return Job(body, name, ("chatcmpl", "chat.completion", "chat.completion.chunk"), [request], choices)
-
-
-def _callable_functions(body: ChatBody) -> tuple[list[Function], bool]:
-    """Those that the reply may call, and whether it must."""
-    functions = [tool.function for tool in shaped(body.tools or [], list[Tool], within="tools")]
-    choice = body.tool_choice or "auto"
-    if isinstance(choice, Tool):
-        if not (functions := [it for it in functions if it.name == choice.function.name]):
-            raise InputError(
-                f"tool_choice names {brief(choice.function.name)}, which is not in tools", field="tool_choice"
-            )
-    elif choice == "required" and not functions:
-        raise InputError("tool_choice is required, and there are no tools", field="tool_choice")
-    return [] if choice == "none" else functions, choice not in ("none", "auto")
 
 
 def _followed_by(prompt: Prompt, text: str, reception: Reception) -> Prompt:

@@ -9,11 +9,13 @@ from graphsafe.engine.outputs import Delta, Logprobs
 from graphsafe.errors import InputError, blaming
 from graphsafe.server.bodies import CompletionBody
 from graphsafe.server.jobs import Choice, Job, require_token_budget
-from graphsafe.server.sampling import in_own_words, refuse_unsupported, sampling_params, token_limit
+from graphsafe.server.sampling import sampling_params, token_limit
+from graphsafe.server.settings import MAX_ECHOED_LOGPROBS
 from graphsafe.server.vocabulary import Vocabulary, finite
 
 if TYPE_CHECKING:
     from graphsafe.engine.completion import Completion
+    from graphsafe.engine.grammars import Grammar
     from graphsafe.engine.prompts import Prompt
     from graphsafe.engine.requests import Reception
 
@@ -23,27 +25,36 @@ def prompts_of(body: CompletionBody) -> list[Any]:
     return list(body.prompt) if several else [body.prompt]
 
 
-def accept_completion(body: CompletionBody, reception: Reception, vocabulary: Vocabulary, name: str) -> Job:
-    refuse_unsupported(body)
-    options: dict[str, Any] = {"n": body.n or 1, "logprobs": body.logprobs}
-    if body.echo:
-        options["prompt_logprobs"] = body.logprobs
-    if only_scores := token_limit(body) == 0 and bool(body.echo):
-        options["max_tokens"] = 1
-    with in_own_words(body):
-        params, prompts = reception.resolve(sampling_params(body, **options)), _read_prompts(body, reception)
-        requests = [reception.start(prompt, params) for prompt in prompts]
-    choices: dict[Completion, Choice] = {}
-    for request in requests:
-        echoed = _echo(request.prompt, reception) if body.echo else None
-        for completion in request.completions:
-            scorer = request.completions[0]
-            if (
-                body.stream and params.prompt_logprobs is not None
-            ):  # It may have to echo before the first can.
-                scorer, completion.prompt_logprobs = completion, [None]
-            choices[completion] = _TextChoice(scorer, vocabulary, echoed, only_scores)
-    return Job(body, name, ("cmpl", "text_completion", "text_completion"), requests, choices)
+class TextOrder:
+    """A request whose options are checked. `accept` reads its prompts, once its grammar is compiled."""
+
+    def __init__(self, body: CompletionBody, reception: Reception, vocabulary: Vocabulary) -> None:
+        self._body, self._reception, self._vocabulary = body, reception, vocabulary
+        self._only_scores = token_limit(body) == 0 and bool(body.echo)
+        options: dict[str, Any] = {"n": body.n or 1, "logprobs": body.logprobs}
+        if body.echo:
+            options["prompt_logprobs"] = body.logprobs
+        if self._only_scores:
+            options["max_tokens"] = 1
+        self.params = reception.resolve(sampling_params(body, **options))
+        self.field_names: dict[str, str] = {}
+
+    def accept(self, grammar: Grammar | None, model_name: str) -> Job:
+        body, reception, top = self._body, self._reception, self.params.prompt_logprobs
+        prompts = _read_prompts(body, reception)
+        tokens = sum(len(it.token_ids) for it in prompts) * self.params.n
+        if top is not None and tokens * (top + 2) > MAX_ECHOED_LOGPROBS:
+            raise InputError(f"echo may give {MAX_ECHOED_LOGPROBS:,} logprobs at most", field="logprobs")
+        requests = [reception.start(prompt, self.params, grammar=grammar) for prompt in prompts]
+        choices: dict[Completion, Choice] = {}
+        for request in requests:
+            echoed = _echo(request.prompt, reception) if body.echo else None
+            for completion in request.completions:
+                scorer = request.completions[0]
+                if body.stream and top is not None:  # It may have to echo before the first can.
+                    scorer, completion.prompt_logprobs = completion, [None]
+                choices[completion] = _TextChoice(scorer, self._vocabulary, echoed, self._only_scores)
+        return Job(body, model_name, ("cmpl", "text_completion", "text_completion"), requests, choices)
 
 
 def _read_prompts(body: CompletionBody, reception: Reception) -> list[Prompt]:

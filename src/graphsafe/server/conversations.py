@@ -6,17 +6,16 @@ import inspect
 import json
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
-from graphsafe.engine.grammar_text import JSON_LAYOUT
-from graphsafe.engine.params import StructuredOutputsParams
 from graphsafe.engine.tokenizer import Tokenizer
 from graphsafe.errors import InputError, blaming, brief, require_choice
-from graphsafe.server.bodies import Function, shaped
-from graphsafe.server.replies import CALL, CALL_END
+from graphsafe.server.bodies import shaped
+from graphsafe.server.replies import CALL, CALL_END, CHANNEL
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 _OPEN_ARGUMENTS = ("add_generation_prompt", "continue_final_message", "documents")
@@ -40,9 +39,7 @@ def conversation(
     """A prompt for the engine. `options` are the request's variables for the template."""
     if tokenizer is None:
         raise InputError("this model has no tokenizer, so it takes only token ids", field="messages")
-    # These are arguments of transformers, and one of them is a template: a program.
-    arguments = {"self", "messages", *inspect.signature(tokenizer.backend.apply_chat_template).parameters}
-    if reserved := sorted(arguments.intersection(options or ()).difference(_OPEN_ARGUMENTS)):
+    if reserved := sorted(_reserved_variables(tokenizer.backend.__class__).intersection(options or ())):
         raise InputError(f"chat_template_kwargs may not set {reserved[0]}", field="chat_template_kwargs")
     options, template = dict(options or {}), str(tokenizer.backend.chat_template)
     if options.get("continue_final_message"):
@@ -50,23 +47,60 @@ def conversation(
     turns = [_turn(message, f"messages[{index}]", template) for index, message in enumerate(messages)]
     if "tool_call" not in template:
         turns = [_with_calls_in_text(turn) for turn in turns]
+    elif "tool_calls[0]" in template:  # Llama's refuses a second call, and gpt-oss's drops it.
+        turns = _with_one_call_a_turn(turns)
+    if CHANNEL in template:  # gpt-oss's drops all but the first.
+        turns = _with_one_instruction(turns)
     if tools and "tools" in template:
-        options["tools"] = tools
+        options["tools"] = [_described(tool) for tool in tools]
     elif tools:
         turns = _with_tools_in_text(turns, tools)
     return {"messages": turns, "chat_template_kwargs": options}
 
 
-def forced_call(functions: list[Function]) -> StructuredOutputsParams:
-    """One call of one of these, as bare JSON. Each schema stays a root, so that its references hold."""
-    rules = []
-    for index, function in enumerate(functions):
-        opening = json.dumps(f'{{"name": {json.dumps(function.name)}, "arguments": ')
-        schema = function.parameters or {"properties": {}, "additionalProperties": False}
-        whole = json.dumps({"type": "object", **schema, "x-guidance": JSON_LAYOUT})
-        rules += [f'call_{index}: {opening} arguments_{index} "}}"', f"arguments_{index}: %json {whole}"]
-    start = "start: " + " | ".join(f"call_{index}" for index in range(len(functions)))
-    return StructuredOutputsParams(grammar="\n".join([start, *rules]))
+def prompt_or_conversation(
+    tokenizer: Tokenizer | None, prompt: object, messages: list[dict[str, Any]] | None, *rest: Any
+) -> Any:
+    if (prompt is None) == (messages is None):
+        raise InputError("give either prompt or messages", field="prompt")
+    return prompt if messages is None else conversation(tokenizer, messages, *rest)
+
+
+@cache
+def _reserved_variables(tokenizer: Any) -> set[str]:
+    """These are arguments of transformers, and one of them is a template: a program."""
+    arguments = inspect.signature(tokenizer.apply_chat_template).parameters
+    return {"messages", *arguments}.difference(_OPEN_ARGUMENTS)
+
+
+def _described(tool: dict[str, Any]) -> dict[str, Any]:
+    """Some templates fail without a description, or on a null."""
+    function = {name: value for name, value in tool["function"].items() if value is not None}
+    return {**tool, "function": {**function, "description": function.get("description", "")}}
+
+
+def _with_one_call_a_turn(turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Each of a turn's several calls becomes a turn of its own, followed by its result."""
+    result, pending = [], turns[::-1]
+    while pending:
+        turn, answers = pending.pop(), []
+        while len(turn.get("tool_calls", ())) > 1 and pending and pending[-1]["role"] in ("tool", "ipython"):
+            answers.append(pending.pop())
+        if not answers:
+            result.append(turn)
+            continue
+        order = {str(call.get("id")): index for index, call in enumerate(turn["tool_calls"])}
+        answers.sort(key=lambda it: order.get(str(it.get("tool_call_id")), 0))
+        for index, call in enumerate(turn["tool_calls"]):
+            own = {**turn, "tool_calls": [call], "content": "" if index else turn["content"]}
+            result += [own, *answers[index : index + 1]]
+    return result
+
+
+def _with_one_instruction(turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    texts = [turn["content"] for turn in turns if turn["role"] in ("system", "developer")]
+    others = [turn for turn in turns if turn["role"] not in ("system", "developer")]
+    return [{"role": "system", "content": "\n\n".join(texts)}, *others] if texts else others
 
 
 def _turn(message: dict[str, Any], place: str, template: str) -> dict[str, Any]:

@@ -5,12 +5,23 @@ from typing import Any
 
 import msgspec
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
-from graphsafe.errors import EngineError, InputError
+from graphsafe.errors import EngineError, InputError, TooLongError
 
 log = logging.getLogger("graphsafe.server")
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
+
+
+def _is_not_about_malformed_http(record: logging.LogRecord) -> bool:
+    """aiohttp would log a traceback that quotes the bytes, which may be a key or a prompt."""
+    return not (
+        record.exc_info and isinstance(record.exc_info[1], (HttpProcessingError, web.RequestPayloadError))
+    )
+
+
+log.addFilter(_is_not_about_malformed_http)
 
 
 class ApiError(Exception):
@@ -38,7 +49,7 @@ def as_api_error(error: Exception) -> ApiError:
         return error
     if isinstance(error, InputError):
         message, field = str(error), error.field
-        code = "context_length_exceeded" if "is too long" in message else None
+        code = "context_length_exceeded" if isinstance(error, TooLongError) else None
         return ApiError(400, message if not field or field in message else f"{field}: {message}", field, code)
     if isinstance(error, web.HTTPException):
         return ApiError(error.status, error.reason)

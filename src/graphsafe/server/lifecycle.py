@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 from aiohttp import web
 
 from graphsafe.errors import InputError, brief
-from graphsafe.server.errors import ApiError
+from graphsafe.server.errors import log
 from graphsafe.server.routes import Routes
 from graphsafe.server.settings import Settings
 
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from graphsafe.engine.llm import LLM
 
 _BACKLOG = 2048
-_LAST_WORDS_SECONDS = 2.0
+_CLOSING_SECONDS = 2.0
 _SWITCH_SECONDS = 0.0002  # With Python's 5 ms, a busy worker thread would keep the GPU waiting.
 
 
@@ -54,7 +54,11 @@ async def serving(llm: LLM, settings: Settings, bound: socket.socket) -> AsyncIt
     """On leaving, it takes no more requests, and gives those that are open `drain_seconds` to end."""
     routes = Routes(llm, settings)
     runner = web.AppRunner(
-        routes.application(), handler_cancellation=True, access_log=None, shutdown_timeout=_LAST_WORDS_SECONDS
+        routes.application(),
+        handler_cancellation=True,
+        logger=log,
+        access_log=None,
+        shutdown_timeout=_CLOSING_SECONDS,
     )
     await runner.setup()
     try:
@@ -64,7 +68,7 @@ async def serving(llm: LLM, settings: Settings, bound: socket.socket) -> AsyncIt
         routes.gate.draining = True  # It still listens, so that a balancer's health check gets its answer.
         with suppress(TimeoutError):
             await asyncio.wait_for(routes.gate.idle.wait(), settings.drain_seconds)
-        routes.driver.fail_all(ApiError(503, "the server shut down before it finished", code="shutting_down"))
+        routes.gate.end_open_requests()
         await runner.cleanup()
 
 

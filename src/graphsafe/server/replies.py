@@ -36,8 +36,10 @@ class Parts:
     calls: list[Call] = field(default_factory=list)
 
 
-class _Written(msgspec.Struct):
+class _Written(msgspec.Struct, forbid_unknown_fields=True):
     name: str
+    type: str = ""
+    id: str = ""
     arguments: msgspec.Raw = msgspec.Raw()
     parameters: msgspec.Raw = msgspec.Raw()
 
@@ -79,6 +81,7 @@ class TaggedReply(Reply):
     def __init__(self, tools: Collection[str], *, thinking: bool) -> None:
         super().__init__()
         self._tools = tools
+        self._searched, self._quoted = 0, False  # How far a call is read, and whether that is in a string.
         self._state = self._opening_thought if thinking else self._opening
 
     def _opening(self) -> object:
@@ -128,26 +131,30 @@ class TaggedReply(Reply):
             (CALL, CALL_END) if self._text.lstrip().startswith(CALL) else (_FUNCTION, _FUNCTION_END)
         )
         start = self._text.index(opener) + len(opener)
-        # An argument may hold the closing tag, and a model may end without one.
-        ends = [it.start() for it in re.finditer(closer, self._text)] + [len(self._text)] * self._final
-        for end in ends:
-            inside = self._text[start:end]
-            if calls := _calls_in(inside) if opener == CALL else _named_call(*inside.partition(">")[::2]):
-                self._parts.calls += calls
-                self._take(end, len(closer))
-                return self._after_tag
-        if not self._final:
+        while (end := self._text.find(closer, start + self._searched)) >= 0:
+            part = self._text[start + self._searched : end + len(closer)]
+            self._quoted ^= re.sub(r"(?s)\\.", "", part).count('"') % 2 == 1
+            self._searched += len(part)
+            if not self._quoted:  # An argument may hold the closing tag.
+                break
+        if end < 0 and not self._final:
             return None
-        self._parts.content += self._take(start)
+        inside = self._text[start : end if end >= 0 else None]  # A model may end without the tag.
+        self._searched, self._quoted = 0, False
+        if calls := _calls_in(inside) if opener == CALL else _named_call(*inside.partition(">")[::2]):
+            self._parts.calls += calls
+            self._take(start + len(inside), len(closer))
+            return self._after_tag
+        self._parts.content += self._take(start + len(inside))
         return self._answer
 
 
 class ChannelReply(Reply):
     """gpt-oss writes several messages, each with a header that names its channel and its recipient."""
 
-    def __init__(self) -> None:
+    def __init__(self, tools: Collection[str]) -> None:
         super().__init__()
-        self._state, self._heading = self._header, ""
+        self._state, self._tools, self._heading = self._header, tools, ""
 
     def _header(self) -> object:
         at, marker = self._until(MESSAGE)
@@ -162,7 +169,7 @@ class ChannelReply(Reply):
         if recipient and not (marker or self._final):
             return None
         text = self._take(at, len(marker))
-        if recipient and (calls := _named_call(recipient[1], text)):
+        if recipient and recipient[1] in self._tools and (calls := _named_call(recipient[1], text)):
             self._parts.calls += calls
         elif f"{CHANNEL}analysis" in self._heading:
             self._parts.reasoning += text

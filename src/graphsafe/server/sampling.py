@@ -30,10 +30,6 @@ def sampling_params(body: SamplingBody, **overrides: Any) -> SamplingParams:
     return SamplingParams(**{**options, **overrides})
 
 
-def is_structured(body: SamplingBody) -> bool:
-    return bool(_structures(body))
-
-
 def refuse_unsupported(body: GenerationBody) -> None:
     for field, given, advice in (
         ("best_of", (body.best_of or 1) > (body.n or 1), "ask for n with logprobs, and choose"),
@@ -43,6 +39,10 @@ def refuse_unsupported(body: GenerationBody) -> None:
         ("chat_template", body.chat_template, "the server never runs uploaded code"),
         ("functions", body.functions, "use tools"),
         ("suffix", body.suffix, "write the model's fill-in tokens in the prompt"),
+        ("allowed_token_ids", body.allowed_token_ids, "use logit_bias or guided_choice"),
+        ("bad_words", body.bad_words, "use logit_bias or guided_regex"),
+        ("truncate_prompt_tokens", body.truncate_prompt_tokens, "use /tokenize, and send fewer"),
+        ("prompt_logprobs", body.prompt_logprobs is not None, "use echo and logprobs on /v1/completions"),
     ):
         if given:
             raise InputError(f"{field} is not supported; {advice}", field=field)
@@ -56,8 +56,8 @@ def in_own_words(body: SamplingBody, **names: str) -> Iterator[None]:
     except InputError as error:
         if body.max_completion_tokens is not None:
             names["max_tokens"] = "max_completion_tokens"
-        if error.field == "structured_outputs":
-            names.setdefault(error.field, next(iter(_structures(body)), error.field))
+        if error.field == "structured_outputs" and (structures := _structures(body)):
+            names.setdefault(error.field, next(iter(structures)))
         error.field = names.get(error.field or "", error.field)
         raise
 

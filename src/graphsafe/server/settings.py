@@ -11,9 +11,14 @@ if TYPE_CHECKING:
 
 MAX_BODY_BYTES = 16 << 20
 MAX_NESTING = 64
+MAX_BRACKETS = 1 << 18  # The decoder holds the GIL while it builds what they open.
+MAX_MESSAGES = 8192
+MAX_BIASES = 16_384
 MAX_N = 128
 MAX_SEQUENCES = 4096  # Of one request: its prompts times n, or a program's fan-out.
 MAX_PROMPT_TOKENS = 1 << 24  # Over all of those sequences.
+MAX_ECHOED_LOGPROBS = 1 << 21
+LEAST_TOKENIZE_LIMIT = 1 << 18  # Tokens. It is the model's context where that is more.
 MAX_STOPS, MAX_STOP_CHARACTERS = 64, 1024
 MAX_TOOLS = 512
 BODY_SECONDS = 60
