@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 from support.models import SMOLLM2, greedy
-from support.process import run_python
+from support.process import child_environment, run_python
 
 from graphsafe import LLM
 from graphsafe.bench.floor import step_bytes
@@ -169,6 +169,19 @@ def test_bench_reports_each_workload_beside_the_floor_and_transformers(command, 
     assert rows["latency"]["floor"] > 0
     assert all(rows[name]["transformers"] and rows[name]["replayed_share"] > 0.9 for name in WORKLOADS)
     assert "latency, ms/token" in command("bench", "-w", "latency", "--repeats", 1)[1]
+
+
+def test_bench_compares_branches_and_http_with_their_alternatives(long_talker, capsys, monkeypatch):
+    for name in ("latency", "throughput"):
+        monkeypatch.setitem(WORKLOADS, name, Workload(WORKLOADS[name].unit, 2, 20, 30))
+    for name, size in (("_CONTEXT_TOKENS", 100), ("_BRANCH_TOKENS", 4), ("_WARM_UPS", 0)):
+        monkeypatch.setattr(f"graphsafe.bench.serving.{name}", size)
+    monkeypatch.setenv("PYTHONPATH", child_environment()["PYTHONPATH"])
+    options = "--serving", "-w", "branches", "-w", "http", "--repeats=1", "--json", "--device=cpu"
+    assert run(["bench", str(long_talker()), *options]) == 0
+    _, tokens, latency, throughput = map(json.loads, capsys.readouterr().out.splitlines())
+    assert (tokens["value"], tokens["other_value"]) == (115, 1600)
+    assert (latency["other"], throughput["unit"]) == ("LLM.generate", "tokens/s")
 
 
 def test_bench_reports_the_experts_used_and_the_time_on_one_stream(tiny, capsys, monkeypatch):

@@ -10,6 +10,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -320,6 +321,10 @@ def test_a_short_soak_in_a_small_cache(device, long_talker, name):
 
 
 if __name__ == "__main__":  # A device-side assert spoils the process for good.
+    launch = Runner.launch
+    Runner.launch = lambda *it: (
+        time.sleep(0.005) or launch(*it)
+    )  # So that no request ends before the failure.
     with Served(LLM(sys.argv[1], device="cuda")) as failing:
         lengths = device_step(failing.llm).lengths
         check_that_a_failure_reaches_everyone(failing, lambda: lengths[torch.tensor([10**6], device="cuda")])
