@@ -89,7 +89,7 @@ WAYS_TO_BRANCH = {
 }
 
 
-@pytest.mark.parametrize(("slots", "step_tokens"), [(32, 2048), (3, 300)])
+@pytest.mark.parametrize(("slots", "step_tokens"), [(32, 2048), (3, 300), (1, 2048)])
 @pytest.mark.parametrize("name", ["llama", "falcon-h1"])
 def test_sixteen_branches_compute_their_context_once(device, long_talker, name, slots, step_tokens):
     llm = engine(long_talker(name), device, max_num_seqs=slots, max_num_batched_tokens=step_tokens)

@@ -173,7 +173,7 @@ def test_every_request_finishes_with_its_own_tokens(
     recurrent=st.booleans(),
 )
 def test_sequences_that_start_together_compute_what_they_share_once(stem, tails, slots, budget, recurrent):
-    scheduler, device = Scheduler(200, slots, budget, spare_slots=4 * recurrent), Device(recurrent)
+    scheduler, device = Scheduler(200, slots, budget, spare_slots=2 * recurrent), Device(recurrent)
     prompts = [[*range(stem), *[-index] * tail] for index, tail in enumerate(tails, 1)]
     simulate(scheduler, device, [(0, Sequence(it, len(it) + 3), len(it) + 3) for it in prompts])
     assert device.computed <= stem + sum(tails) + (PAGE_TOKENS + 3) * len(tails)

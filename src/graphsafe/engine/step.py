@@ -28,7 +28,7 @@ class Limits:
     @property
     def spare_slots(self) -> int:
         """Checkpoints may use any free slot. These are theirs even while every sequence is running."""
-        return 4 + self.slots // 16 if self.shares and self.recurrent else 0
+        return 2 + self.slots // 16 if self.shares and self.recurrent else 0
 
     @property
     def all_slots(self) -> int:
