@@ -91,8 +91,8 @@ class PrefixCache:
             self._refresh(self.idle_slots[match.slot])
 
     def take_pages(self, count: int) -> list[int]:
-        while self.pages.free < count and self.idle_pages:
-            self._evict_page()
+        for page in list(islice(self.idle_pages, max(0, count - self.pages.free))):
+            self._evict(page)
         pages = sorted(self.pages.take(count))  # A CPU reads a run of neighbours without copying it.
         self._users.update(pages)
         return pages
@@ -109,16 +109,15 @@ class PrefixCache:
     def release_pages(self, pages: list[int]) -> None:
         unwanted = []
         for page in reversed(pages):  # So that a sequence is evicted from its end.
-            self._users[page] -= 1
-            if not self._users[page]:
-                del self._users[page]
-                if page in self._entries:
-                    self.idle_pages[page] = None
-                else:
-                    unwanted.append(page)
+            if (others := self._users.pop(page) - 1) > 0:
+                self._users[page] = others
+            elif page in self._entries:
+                self.idle_pages[page] = None
+            else:
+                unwanted.append(page)
         self.pages.give_back(unwanted[::-1])
         while len(self.idle_pages) > _MOST_IDLE_PAGES:
-            self._evict_page()
+            self._evict(next(iter(self.idle_pages)))
 
     def record(
         self,
@@ -130,8 +129,13 @@ class PrefixCache:
     ) -> None:
         """The caller holds `pages`, with `length` tokens in them. It gives up each checkpoint's slot."""
         path = [self._roots.setdefault(variant, _Entry({}, ()))]
-        for start, page in zip(range(0, length - PAGE_TOKENS + 1, PAGE_TOKENS), pages, strict=False):
-            path.append(self._place(path[-1].next_pages, tokens[start : start + PAGE_TOKENS], page))
+        for index, page in enumerate(pages[: length // PAGE_TOKENS]):
+            named = self._entries.get(page)
+            if named and named[-1].home is path[-1].next_pages:  # Recorded already, as a long prefix is.
+                path.append(named[-1])
+            else:
+                start = index * PAGE_TOKENS
+                path.append(self._place(path[-1].next_pages, tokens[start : start + PAGE_TOKENS], page))
         for position, slot in checkpoints.items():
             index, rest = divmod(position, PAGE_TOKENS)
             if rest or slot:
@@ -163,15 +167,16 @@ class PrefixCache:
         checkpoint.worth = self._inflation + checkpoint.cost
         self.idle_slots.move_to_end(checkpoint.slot)
 
-    def _evict_page(self) -> None:
-        for entry in list(self._entries[next(iter(self.idle_pages))]):
-            self._drop(entry)
+    def _evict(self, page: int) -> None:
+        while page in self._entries:  # It may have gone already, with a page before it.
+            self._drop(self._entries[page][-1])
 
     def _drop(self, first: _Entry) -> None:
         doomed = [first]
         while doomed:
             entry = doomed.pop()
-            doomed += [*entry.next_pages.values(), *entry.checkpoints.values()]
+            if entry.next_pages or entry.checkpoints:
+                doomed += [*entry.next_pages.values(), *entry.checkpoints.values()]
             del entry.home[entry.tokens]
             self._set_page(entry, 0)
             self._set_slot(entry, 0)

@@ -132,7 +132,7 @@ class Runner:
             launched.held = {completion: logits[index] for completion, index in held.items()}
         if width := _ranked_width(sampled):
             launched.ranked = self._rank_logits(tokens, width)
-        if any(map(_prompt_positions, plan.rows)):
+        if any(row.sequence.prompt_logprobs for row in plan.rows):
             self._score_prompts(plan, launched, hidden)
         launched.done = self._transfers.mark()
         return launched

@@ -115,9 +115,8 @@ class Scheduler(Generic[AnySequence]):
 
     def _add_row(self, sequence: AnySequence, length: int, plan: Plan[AnySequence]) -> None:
         start = sequence.computed
-        size = min(length - start, self._step_tokens - plan.tokens)
-        if size > 1:
-            size = self._sharing.row_end(sequence, start + size) - start
+        if (size := length - start) > 1:
+            size = self._sharing.row_end(sequence, start + min(size, self._step_tokens - plan.tokens)) - start
         samples = start + size == length
         plan.rows.append(Row(sequence, start, size, samples))
         plan.tokens += size

@@ -60,7 +60,7 @@ class DeviceStep:
         self.hidden = model.empty_hidden(limits.step_tokens)
         self.held_rows = zeros(limits.slots, len(Column))
         self.masks = torch.empty(limits.slots, -(-model.vocab_size // 8), dtype=torch.uint8, device=device)
-        self._mask_bits = 1 << torch.arange(8, dtype=torch.uint8, device=device)
+        self._mask_bits = torch.tensor([1 << bit for bit in range(8)], dtype=torch.uint8, device=device)
         slots = limits.all_slots + 1
         self.page_table = zeros(slots, limits.pages_per_slot)
         self.lengths, self.last_tokens = zeros(slots), zeros(slots)
