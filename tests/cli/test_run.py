@@ -43,6 +43,11 @@ def test_a_users_file_gets_its_options_by_their_types(graphsafe, tmp_path, encod
     assert json.loads(graphsafe("run", file, *words)[1]) == ["<s>- a prompt", 3, "12", True, [1, 2], 7]
 
 
+def test_the_commands_own_arguments_are_not_a_programs_options(graphsafe, tmp_path):
+    (file := tmp_path / "mine.py").write_text("async def main(c, name='Bo', words=3): return [name, words]")
+    assert graphsafe("run", file, "a")[1] == '["Bo", 3]\n'
+
+
 def test_a_program_may_take_a_path_and_options_named_as_ours(graphsafe, tmp_path):
     (file := tmp_path / "mine.py").write_text(
         "from pathlib import Path\n"

@@ -66,7 +66,8 @@ def run_program(
     typed = {
         key: it
         for key, it in line.params.items()
-        if getattr(line.get_parameter_source(key), "name", "") == "COMMANDLINE"
+        if key not in ("name", "words")
+        and getattr(line.get_parameter_source(key), "name", "") == "COMMANDLINE"
     }
     options = program.checked({key: it for key, it in typed.items() if key in program.options} | given)
     if not program.takes_params and (
