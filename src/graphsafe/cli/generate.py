@@ -14,7 +14,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from graphsafe.cli.answer import replay_summary, stream_answer
-from graphsafe.cli.options import ModelOptions, SamplingOptions, greedy_unless_asked, with_option_groups
+from graphsafe.cli.options import (
+    ModelOptions,
+    SamplingOptions,
+    greedy_unless_asked,
+    require_template_for_system,
+    uses_template,
+    with_option_groups,
+)
 from graphsafe.cli.prompt_file import Entry, read_prompt_file
 from graphsafe.cli.terminal import note, show
 from graphsafe.engine.prompts import is_conversation
@@ -49,8 +56,7 @@ def generate(
         raise InputError("give either a prompt or --input FILE")
     if prompt is not None and not prompt.strip():
         raise InputError("the prompt is empty")
-    if raw and system is not None:
-        raise InputError("--system needs the chat template, which --raw turns off")
+    require_template_for_system(system, raw=raw)
     entries = (
         [Entry("the prompt", prompt, sampling.params())]
         if input_file is None
@@ -59,7 +65,7 @@ def generate(
     if output is not None:
         _check_writable(output, input_file)
     llm = engine.load()
-    templated = not raw and (system is not None or bool(getattr(llm.get_tokenizer(), "chat_template", None)))
+    templated = uses_template(llm, system, raw=raw)
     prompts = [_prompt_of(entry, system, templated) for entry in entries]
     params = [greedy_unless_asked(entry.params, llm) for entry in entries]
     if input_file is None and output is None:

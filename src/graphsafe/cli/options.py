@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from graphsafe.engine.params import SamplingParams
+from graphsafe.errors import InputError
 
 if TYPE_CHECKING:
     from graphsafe.engine.llm import LLM
@@ -67,6 +68,15 @@ class SamplingOptions:
 
     def params(self, **overrides: Any) -> SamplingParams:
         return SamplingParams(**{**asdict(self), **overrides})
+
+
+def require_template_for_system(system: str | None, *, raw: bool) -> None:
+    if raw and system is not None:
+        raise InputError("--system needs the chat template, which --raw turns off")
+
+
+def uses_template(llm: LLM, system: str | None, *, raw: bool) -> bool:
+    return not raw and (system is not None or bool(getattr(llm.get_tokenizer(), "chat_template", None)))
 
 
 def greedy_unless_asked(params: SamplingParams, llm: LLM) -> SamplingParams:

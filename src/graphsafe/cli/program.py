@@ -13,7 +13,13 @@ from typer import Argument, Context, Option
 from typer.core import TyperCommand
 
 from graphsafe.cli.answer import replay_summary
-from graphsafe.cli.options import ModelOptions, SamplingOptions, with_option_groups
+from graphsafe.cli.options import (
+    ModelOptions,
+    SamplingOptions,
+    require_template_for_system,
+    uses_template,
+    with_option_groups,
+)
 from graphsafe.cli.terminal import note, show
 from graphsafe.errors import InputError, brief
 
@@ -58,8 +64,7 @@ def run_program(
     """
     from graphsafe.programs.loading import find_program
 
-    if raw and system is not None:
-        raise InputError("--system needs the chat template, which --raw turns off")
+    require_template_for_system(system, raw=raw)
     program = find_program(name)
     prompt, given = _split(words or [], program)
     # A program may have an option of the same name as one of ours.
@@ -76,7 +81,7 @@ def run_program(
         raise InputError(f"{program.name} has no parameter called params, so {idle[0]} would not reach it")
     with engine.load() as llm:
         messages = [{"role": "system", "content": system}] * (system is not None)
-        templated = not raw and (messages or getattr(llm.get_tokenizer(), "chat_template", None))
+        templated = uses_template(llm, system, raw=raw)
         context = llm.context([*messages, {"role": "user", "content": prompt}] if templated else prompt)
         before, started = llm.stats(), time.perf_counter()
         result = asyncio.run(program.run(context, sampling.params(), options))

@@ -30,9 +30,8 @@ _MASK_WORKERS = ThreadPoolExecutor(32, thread_name_prefix="graphsafe-mask")
 @dataclass(eq=False)
 class Grammar:
     start: LLMatcher  # Only ever copied.
-    suspect_masks: int = (
-        0  # After a slow one, how many more go to a worker, whichever completion they are for.
-    )
+    # After a slow one, how many more go to a worker, whichever completion they are for.
+    suspect_masks: int = 0
 
     def after(self, tokens: list[int]) -> Grammar | None:
         """What is left of it, if these tokens begin an output and do not end it."""
