@@ -78,6 +78,7 @@ def long_talker(tmp_path_factory):
     @functools.cache
     def folder(name="llama"):
         longer = {} if name == "mamba2" else {"max_position_embeddings": 4096}
+        longer = {"block_size": 4096} if name == "huginn" else longer
         saved = save_variant(name, tmp_path_factory.mktemp(f"long-{name}"), **longer)
         byte_tokenizer().save_pretrained(saved)
         return saved

@@ -1,6 +1,7 @@
 import io
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -165,7 +166,10 @@ def test_bench_reports_each_workload_beside_the_floor_and_transformers(command, 
     workloads = [part for name in (*WORKLOADS, "startup") for part in ("-w", name)]
     status, out, _ = command("bench", *workloads, "--transformers", "--repeats", 1, "--json")
     rows = {row["workload"]: row for row in map(json.loads, out.splitlines())}
-    assert (status, list(rows)) == (0, ["latency", "throughput", "prefill", "long", "import", "startup"])
+    assert (status, list(rows)) == (
+        0,
+        ["latency", "throughput", "eight", "prefill", "long", "import", "startup"],
+    )
     assert rows["latency"]["floor"] > 0
     assert all(rows[name]["transformers"] and rows[name]["replayed_share"] > 0.9 for name in WORKLOADS)
     assert "latency, ms/token" in command("bench", "-w", "latency", "--repeats", 1)[1]
@@ -174,14 +178,49 @@ def test_bench_reports_each_workload_beside_the_floor_and_transformers(command, 
 def test_bench_compares_branches_and_http_with_their_alternatives(long_talker, capsys, monkeypatch):
     for name in ("latency", "throughput"):
         monkeypatch.setitem(WORKLOADS, name, Workload(WORKLOADS[name].unit, 2, 20, 30))
-    for name, size in (("_CONTEXT_TOKENS", 100), ("_BRANCH_TOKENS", 4), ("_WARM_UPS", 0)):
+    for name, size in (("_CONTEXT_TOKENS", 100), ("_BRANCH_TOKENS", 4), ("WARM_UPS", 0)):
         monkeypatch.setattr(f"graphsafe.bench.serving.{name}", size)
+    monkeypatch.setattr("graphsafe.bench.comparison.WARM_UPS", 0)
     monkeypatch.setenv("PYTHONPATH", child_environment()["PYTHONPATH"])
     options = "--serving", "-w", "branches", "-w", "http", "--repeats=1", "--json", "--device=cpu"
     assert run(["bench", str(long_talker()), *options]) == 0
     _, tokens, latency, throughput = map(json.loads, capsys.readouterr().out.splitlines())
     assert (tokens["value"], tokens["other_value"]) == (115, 1600)
     assert (latency["other"], throughput["unit"]) == ("LLM.generate", "tokens/s")
+
+
+def test_bench_compares_exits_and_drafts_with_plain_decoding(tiny, talker, capsys, monkeypatch):
+    monkeypatch.setitem(WORKLOADS, "latency", Workload("ms/token", 1, 8, 24))
+    for name in ("depth._BATCH", "depth._PROBE"):
+        monkeypatch.setattr(f"graphsafe.bench.{name}", Workload("tokens/s", 8, 4, 10))
+    monkeypatch.setattr("graphsafe.bench.comparison.WARM_UPS", 0)
+    monkeypatch.setattr("graphsafe.bench.speculation.TASKS", {"echo": "ab" * 9})
+
+    def rows(model, *options):
+        assert (
+            run(["bench", str(model), "--decoding", "--repeats=1", "--json", "--device=cpu", *options]) == 0
+        )
+        return {row["unit"]: row for row in map(json.loads, capsys.readouterr().out.splitlines())}
+
+    exits = rows(tiny("ouro"), "-w", "depth")
+    assert exits["loops"]["value"] == pytest.approx(2.5, abs=0.5)
+    assert exits["commonest"]["value"] < 0.6 * exits["commonest"]["other_value"]
+    twin = json.dumps({"model": str(talker), "num_speculative_tokens": 2, "step_cost": 1})
+    drafts = rows(talker, "-w", "verify", "-w", "acceptance", "--speculative-config", twin)
+    assert drafts["ms/step"]["workload"] == "verifying 2 drafts"
+    assert drafts["accepted"]["value"] == drafts["accepted"]["other_value"] > 0
+    assert run(["bench", "smollm2-135m", "--decoding", "-w", "acceptance"]) == 2
+    assert "random weights say nothing" in capsys.readouterr().err
+
+
+def test_generate_takes_the_options_for_loops_and_drafts(long_talker, capsys):
+    arguments = ["generate", "hi", "-m", str(long_talker("ouro")), "--max-tokens=12", "--ignore-eos"]
+    assert run([*arguments, "--loops=6", "--exit-threshold=0.01", "--min-loops=2", "--max-loops=5"]) == 0
+    assert "2.25 loops a token" in capsys.readouterr().err
+    assert run([*arguments, "--speculative-config", '{"method": "self", "num_speculative_tokens": 2}']) == 0
+    assert re.search(r"12 tokens, .* \d+ of \d+ drafts were accepted", capsys.readouterr().err)
+    assert run([*arguments, "--speculative-config", "{method: self}"]) == 2
+    assert "--speculative-config is not valid JSON" in capsys.readouterr().err
 
 
 def test_bench_reports_the_experts_used_and_the_time_on_one_stream(tiny, capsys, monkeypatch):
@@ -195,9 +234,16 @@ def test_bench_reports_the_experts_used_and_the_time_on_one_stream(tiny, capsys,
 
 @pytest.mark.parametrize(
     ("name", "floor"),
-    [("falcon-h1-0.5b", 0.33), ("granite-4.0-h-tiny", 0.98), ("qwen3-30b-a3b", 1.96), ("gpt-oss-20b", 1.2)],
+    [
+        ("falcon-h1-0.5b", 0.33),
+        ("granite-4.0-h-tiny", 0.98),
+        ("qwen3-30b-a3b", 1.96),
+        ("gpt-oss-20b", 1.2),
+        ("ouro-1.4b", 3.3),
+        ("huginn-3.5b", 35.1),
+    ],
 )
-def test_the_floor_counts_only_the_experts_of_one_token(tmp_path, name, floor):
+def test_the_floor_counts_the_experts_and_the_loops_of_one_token(tmp_path, name, floor):
     (tmp_path / "config.json").write_text(json.dumps(SHAPES[name]))
     found = step_bytes(Checkpoint(tmp_path), torch.bfloat16, WORKLOADS["latency"])
     assert found / 3.1e9 == pytest.approx(floor, rel=0.03)

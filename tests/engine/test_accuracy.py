@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from support.looped import THRESHOLDS, Oracle, save_looped
 from support.models import (
     greedy,
     oracle,
@@ -17,6 +18,10 @@ from graphsafe import LLM
 from graphsafe.bench.shapes import SHAPES
 
 pytestmark = pytest.mark.gpu
+LOOPED = {
+    "ouro-1.4b": {"num_hidden_layers": 2, "rms_norm_eps": 1e-6, "rope_theta": 1e6},
+    "huginn-3.5b": {"n_layers_in_prelude": 1, "n_layers_in_recurrent_block": 1, "n_layers_in_coda": 1},
+}
 
 
 def check_error(folder, dtype=torch.bfloat16):
@@ -102,10 +107,66 @@ _SETTINGS = {
 }
 
 
-@pytest.mark.parametrize("shape", [*SHAPES, "gpt-oss-20b-unpacked"])
+@pytest.mark.parametrize("shape", [*(it for it in SHAPES if it not in LOOPED), "gpt-oss-20b-unpacked"])
 def test_bfloat16_error_at_the_benchmarks_widths(tmp_path, shape):
     settings = {**SHAPES[shape.removesuffix("-unpacked")], "num_hidden_layers": 2, "vocab_size": 4096}
     if shape.endswith("-unpacked"):
         del settings["quantization_config"]
     family = settings.pop("model_type")
     check_error(save_random(tmp_path, family, "cuda", torch.bfloat16, **settings | _SETTINGS.get(family, {})))
+
+
+@pytest.mark.parametrize("shape", LOOPED)
+def test_bfloat16_error_of_looped_models_at_the_benchmarks_widths(tmp_path, shape):
+    """Against the oracle in float32, beside the oracle in bf16. Both are given the engine's exits."""
+    name = shape.partition("-")[0]
+    settings = {**SHAPES[shape], **LOOPED[shape], "vocab_size": 512, "padded_vocab_size": 512}
+    folder = save_looped(name, tmp_path, "cuda", torch.bfloat16, **settings)
+    exact, theirs = Oracle(folder, "cuda"), Oracle(folder, "cuda", torch.bfloat16)
+    llm = LLM(folder, device="cuda", dtype="bfloat16", kv_cache_tokens=1024, max_num_seqs=32)
+    for lengths in ([150], [20, *[5] * 7], [3] * 32):
+        for threshold in (None, THRESHOLDS[name]):
+            prompts = random_prompts(*lengths, vocabulary=512, seed=threshold or 1)
+            results = llm.generate(prompts, greedy(8, logprobs=20, exit_threshold=threshold))
+            errors, same_exits = [], []
+            for prompt, result in zip(prompts[:6], results, strict=False):
+                output = result.outputs[0]
+                given = prompt, output.token_ids, output.exit_depths
+                rated = [[*it.items()][:20] for it in output.logprobs]
+                tokens = torch.tensor([[token for token, _ in it] for it in rated], device="cuda")
+                ours = torch.tensor([[rating.logprob for _, rating in it] for it in rated], device="cuda")
+                truth, peer = (it.logits(*given).log_softmax(1).gather(1, tokens) for it in (exact, theirs))
+                errors.append(torch.stack([ours - truth, peer - truth]))
+                second = exact.generate(prompt, 2, exit_threshold=threshold)
+                same_exits.append(second[0][0] != output.token_ids[0] or second[1] == output.exit_depths[:2])
+            own, peers = torch.cat(errors, 1).norm(dim=(1, 2))
+            print(
+                f"{shape}, {len(prompts)} rows, threshold {threshold}: {own / peers:.2f} times the oracle's"
+            )
+            assert own <= 1.5 * peers
+            assert sum(same_exits) >= len(same_exits) - 1
+    assert llm.stats().replayed_steps == llm.stats().steps
+
+
+def test_bfloat16_error_of_verification_at_the_benchmarks_width(tmp_path):
+    settings = {**SHAPES["llama-3.2-1b"], "num_hidden_layers": 2, "vocab_size": 4096}
+    folder = save_random(tmp_path, settings.pop("model_type"), "cuda", torch.bfloat16, **settings)
+    exact, theirs = oracle(folder, "cuda"), oracle(folder, "cuda", torch.bfloat16)
+    drafts = {"model": folder, "num_speculative_tokens": 4, "step_cost": 0}
+    llm = LLM(folder, device="cuda", dtype="bfloat16", kv_cache_tokens=4096, speculative_config=drafts)
+    for lengths in ([700], [3, 60, 150, 20]):
+        prompts, errors = random_prompts(*lengths, vocabulary=4096), []
+        for prompt, result in zip(prompts, llm.generate(prompts, greedy(60, logprobs=0)), strict=True):
+            tokens = result.outputs[0].token_ids
+            ours = torch.tensor(
+                [it[token].logprob for it, token in zip(result.outputs[0].logprobs, tokens, strict=True)]
+            )
+            truth, peer = (
+                oracle_logits(it, prompt, tokens).log_softmax(1)[range(60), tokens].cpu()
+                for it in (exact, theirs)
+            )
+            errors.append(torch.stack([ours - truth, peer - truth]))
+        own, peers = torch.cat(errors, 1).norm(dim=1)
+        print(f"verification of {len(prompts)}: {own / peers:.2f} times transformers'")
+        assert own <= 1.5 * peers
+    assert llm.stats().accepted_tokens > 0.7 * llm.stats().drafted_tokens > 0

@@ -20,10 +20,14 @@ from graphsafe.layers import mamba
         pytest.param([(1, 1), (40, 1)], "decode", id="decodes"),
         pytest.param([(1, 1), (0, 1), (40, 1)], "mixed", id="a one-token prompt among them"),
         pytest.param([(40, 1), (16, 5)], "mixed", id="a chunk among them"),
+        pytest.param([(16, 5, True)], "verify", id="a one-token tail padded with four drafts"),
+        pytest.param([(16, 5, True), (9, 1)], "verify", id="a row without drafts beside it"),
+        pytest.param([(0, 5)], "prefill", id="a first chunk of five"),
+        pytest.param([(16, 5, True), (0, 5)], "mixed", id="those two together"),
     ],
 )
 def test_the_kind_follows_from_the_rows(rows, kind):
-    assert dispatch.step_kind(rows) == kind
+    assert dispatch.step_kind((*row, False)[:3] for row in rows) == kind
 
 
 @pytest.mark.parametrize("graphs", ["full", "piecewise", "off"])
@@ -59,7 +63,7 @@ def test_steps_are_counted_by_kind_and_by_how_they_ran(device, tiny, graphs):
 def test_only_the_loss_of_both_defences_makes_garbage(device, tiny, monkeypatch, name, removed):
     def trusting(projected, history, state, slots, positions, *rest, real=mamba.recur):
         """A one-token update that takes it for granted that there is state."""
-        if rest[-1]:
+        if rest[-3]:
             positions = torch.where(positions == 0, history.shape[1], positions)
         return real(projected, history, state, slots, positions, *rest)
 

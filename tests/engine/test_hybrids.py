@@ -136,9 +136,9 @@ def test_padding_touches_no_state_and_reaches_no_expert(device, tiny, name):
     next(stream)
     before = {spec: tensor.clone() for spec, tensor in step.state.items()}
     with torch.inference_mode():
-        engine.llm._driver.loop.runner._stager.write_padding()
+        engine.llm._driver.loop.runner._stager.write_padding("finish")
         for shape in (StepShape(True, 4, 4), StepShape(False, 16, 8)):
-            step.run(shape)
+            step.run("finish", shape)
     for spec, tensor in step.state.items():
         owned = (slice(None), slice(1, None)) if isinstance(spec, KVPlane) else slice(1, None)
         assert torch.equal(tensor[owned].nan_to_num(7), before[spec][owned].nan_to_num(7))

@@ -10,8 +10,9 @@ from support.models import device_step, edit_json, greedy, random_prompts, token
 from graphsafe import LLM, InputError
 from graphsafe.bench.shapes import SHAPES
 from graphsafe.engine import memory
-from graphsafe.engine.buckets import StepShape, pad
-from graphsafe.engine.step import Limits
+from graphsafe.engine.buckets import pad
+from graphsafe.engine.limits import Limits
+from graphsafe.engine.loading import Outline
 from graphsafe.models.checkpoint import Checkpoint
 
 GIB = 2**30
@@ -58,7 +59,7 @@ def test_a_plan_never_exceeds_the_budget(shape, monkeypatch, name, utilization):
         budget = weights.nbytes + int(spare * GIB)
         monkeypatch.setattr(memory, "available_bytes", lambda *_, budget=budget: budget)
         limits = memory.plan_memory(
-            model, weights.nbytes, Limits(0, 256, 2048, 16384), torch.device("cuda"), utilization
+            [Outline(model, weights.nbytes)], Limits(0, 256, 2048, 16384), torch.device("cuda"), utilization
         )
         step = memory.DeviceStep(model, limits, torch.device("meta"))
         tensors = [*step.state.values(), step.logits, step.bias, step.occurrences, step.page_table]
@@ -92,11 +93,9 @@ def test_mxfp4_experts_stay_packed(tiny):
 @pytest.mark.parametrize("name", ["llama-3.2-1b", "qwen3-8b", "granite-4.0-h-tiny"])
 def test_all_graphs_together_take_under_a_gigabyte(shape, name):
     with LLM(shape(name), load_format="dummy", kv_cache_tokens=1024) as llm:
-        sizes = range(1, 257)
-        decodes = {pad(StepShape(True, rows, rows), 2048, 256) for rows in sizes}
-        mixed = {
-            pad(StepShape(False, 8 * size, rows), 2048, 256) for size in sizes for rows in (1, 8, 64, 256)
-        }
+        sizes, limits = range(1, 257), device_step(llm).limits
+        decodes = {pad("decode", rows, rows, limits) for rows in sizes}
+        mixed = {pad("mixed", 8 * size, rows, limits) for size in sizes for rows in (1, 8, 64, 256)}
         llm._driver.loop.prepare()
         graphs = llm.stats().graphs
     print(f"{graphs.graphs} graphs take {graphs.bytes / 2**20:.0f} MiB")

@@ -5,7 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from graphsafe.cache.allocator import PAGE_TOKENS, Allocator
-from graphsafe.engine.buckets import StepShape, every_shape, pad
+from graphsafe.engine.buckets import every_shape, pad
+from graphsafe.engine.limits import Limits
 from graphsafe.engine.plans import Sequence
 from graphsafe.engine.scheduler import Scheduler
 
@@ -51,7 +52,7 @@ class Device:
         self.pages |= {target: dict(self.pages[source]) for source, target in plan.page_copies}
         self.table.update({(slot, index): page for slot, index, page in plan.new_pages})
         results = []
-        for sequence, start, size, samples in plan.rows:
+        for sequence, start, size, samples, *_ in plan.rows:
             slot, tokens = sequence.slot, sequence.token_ids[start : start + size]
             self.computed += len(tokens)
             tokens = [(sequence.variant, it) for it in tokens or [self.last[slot]]]
@@ -143,22 +144,22 @@ REQUESTS = st.lists(
     requests=REQUESTS,
     pages=st.integers(8, 24),
     slots=st.integers(1, 6),
-    spare=st.integers(0, 2),
+    recurrent=st.booleans(),
     shares=st.sampled_from([True, True, True, False]),
     budget=st.integers(5, 100),
     interrupt=st.integers(0, 150),
     mask_steps=st.integers(1, 3),
 )
 def test_every_request_finishes_with_its_own_tokens(
-    requests, pages, slots, spare, shares, budget, interrupt, mask_steps
+    requests, pages, slots, recurrent, shares, budget, interrupt, mask_steps
 ):
-    scheduler, arrivals = Scheduler(pages, slots, budget, shares=shares, spare_slots=spare * shares), []
+    scheduler, arrivals = Scheduler(Limits(pages, slots, budget, 200, shares, recurrent)), []
     for it in requests:
         prompt = [*range(it["stem"]), *[-it["tail"][0]] * it["tail"][1]]
         marks = (it["stem"],) * it["marked"]
         sequence = Sequence(prompt, len(prompt) + it["new"], it["variant"], marks, it["guided"])
         arrivals.append((it["arrival"], sequence, len(prompt) + min(it["new"], it["early"])))
-    simulate(scheduler, Device(spare > 0), arrivals, interrupt=interrupt, mask_steps=mask_steps)
+    simulate(scheduler, Device(recurrent), arrivals, interrupt=interrupt, mask_steps=mask_steps)
     assert (scheduler.cache.available_pages, scheduler.free_slots) == (pages, slots)
     scheduler.cache.forget()
     assert (scheduler.cache.pages.free, scheduler.cache.slots.free) == (pages, scheduler.cache.slots.capacity)
@@ -173,14 +174,14 @@ def test_every_request_finishes_with_its_own_tokens(
     recurrent=st.booleans(),
 )
 def test_sequences_that_start_together_compute_what_they_share_once(stem, tails, slots, budget, recurrent):
-    scheduler, device = Scheduler(200, slots, budget, spare_slots=2 * recurrent), Device(recurrent)
+    scheduler, device = Scheduler(Limits(200, slots, budget, 400, True, recurrent)), Device(recurrent)
     prompts = [[*range(stem), *[-index] * tail] for index, tail in enumerate(tails, 1)]
     simulate(scheduler, device, [(0, Sequence(it, len(it) + 3), len(it) + 3) for it in prompts])
     assert device.computed <= stem + sum(tails) + (PAGE_TOKENS + 3) * len(tails)
 
 
 def test_one_that_waits_for_a_prefix_does_not_hold_up_the_line():
-    scheduler = Scheduler(200, 16, 400)
+    scheduler = Scheduler(Limits(200, 16, 400, 400, True))
     for group in range(4):
         for _ in range(4):
             scheduler.add(Sequence([group] * 50, 51))
@@ -192,7 +193,8 @@ def test_every_step_has_a_bucket_within_the_limits(data, max_tokens, decode):
     max_rows = data.draw(st.integers(1, max_tokens))
     rows = data.draw(st.integers(1, max_rows))
     tokens = rows if decode else data.draw(st.integers(rows, max_tokens))
-    shape = pad(StepShape(decode, tokens, rows), max_tokens, max_rows)
+    kind, limits = "decode" if decode else "mixed", Limits(1, max_rows, max_tokens, 2)
+    shape = pad(kind, tokens, rows, limits)
     assert rows <= shape.rows <= max_rows
     assert tokens <= shape.tokens <= min(max_tokens, max(16, 2 * tokens))
-    assert shape in every_shape(max_tokens, max_rows)
+    assert shape in every_shape(limits, kind)

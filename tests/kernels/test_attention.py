@@ -41,14 +41,24 @@ def make_step(
         0.01,
         window,
         decode,
+        longest
+        if all(cached for cached, _ in rows) and (longest := max(new for _, new in rows)) <= 16
+        else 0,
+        None,
+        None,
     ]
 
 
 @pytest.mark.parametrize(("device", "dtype"), TARGETS)
 @pytest.mark.parametrize(
     "rows",
-    [[(700, 1)], [(1, 1), (63, 1), (64, 1), (65, 1), (150, 1)], [(0, 1), (33, 1), (0, 70), (90, 45)]],
-    ids=["one long decode", "decodes", "mixed"],
+    [
+        [(700, 1)],
+        [(1, 1), (63, 1), (64, 1), (65, 1), (150, 1)],
+        [(0, 1), (33, 1), (0, 70), (90, 45)],
+        [(1, 5), (62, 4), (330, 1), (200, 5)],
+    ],
+    ids=["one long decode", "decodes", "mixed", "drafts"],
 )
 @pytest.mark.parametrize(
     ("shape", "options"),
@@ -63,14 +73,38 @@ def make_step(
 )
 def test_triton_matches_the_twin(device, dtype, rows, shape, options):
     step = make_step(rows, dtype, *shape, **options, padding=0 if len(rows) == 1 else 2)
+    check_forms(device, dtype, rows, step)
+
+
+@pytest.mark.parametrize(("device", "dtype"), TARGETS)
+@pytest.mark.parametrize("rows", [[(150, 1), (9, 1)], [(0, 20), (70, 3)], [(140, 4), (5, 2)]])
+def test_tokens_that_exited_are_read_where_they_left(device, dtype, rows):
+    step = make_step(rows, dtype, 2, 2, 96)
+    plane, table, slots, positions = step[1:5]
+    step[1] = torch.stack([plane, plane * 2, -plane], 1)
+    exits = torch.randint(3, (len(table), table.shape[1] * PAGE), dtype=torch.uint8)
+    exits[slots, positions] = 2
+    step[-2:] = torch.tensor([0, 2, 1], dtype=torch.int32)[slots], exits
+    found = check_forms(device, dtype, rows, step)
+    assert (attend(*step[:-1], exits.fill_(2)) - found.cpu())[:-2].abs().max() > 0.1
+
+
+@pytest.mark.parametrize(("device", "dtype"), TARGETS)
+def test_one_row_of_drafts_is_split_among_programs(device, dtype):
+    for cached in (3, 64, 700):
+        check_forms(device, dtype, [(cached, 5)], make_step([(cached, 5)], dtype, 4, 1, 64, padding=0))
+
+
+def check_forms(device, dtype, rows, step):
     (found, after), (expected, expected_after) = both_forms("attend", device, *step)
     live = sum(new for _, new in rows)
     assert_near(found[:live], expected[:live], dtype)
     assert found.isfinite().all()
-    cache, expected_cache = after[1][:, 1:].cpu(), expected_after[1][:, 1:]
+    cache, expected_cache = after[1][..., 1:, :, :, :].cpu(), expected_after[1][..., 1:, :, :, :]
     assert torch.equal(cache.isnan(), expected_cache.isnan())
     assert_near(cache.nan_to_num(), expected_cache.nan_to_num(), dtype)
     assert not after[10].any()
+    return found
 
 
 @pytest.mark.gpu

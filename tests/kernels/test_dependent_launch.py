@@ -12,7 +12,10 @@ from graphsafe.runtime.declarations import early_reads_of
 
 DEPENDENT = {"_matrix_vector", "_rms_norm", "_finish", "attend_one_token", "store_tokens", "attend_tiles",
              "_scan_chunks", "_choose", "update_one_token", "convolve_tiles", "scan_rows", "choose_experts",
-             "sort_pairs", "multiply_groups", "add_shares", "experts_up", "experts_down"}  # fmt: skip
+             "sort_pairs", "multiply_groups", "add_shares", "experts_up", "experts_down",
+             "_few_rows", "attend_few_tokens"}  # fmt: skip
+
+ORDINARY = {"embedding", "expand_plan", "polar", "native_layer_norm", "layer_norm", "index_select", "accept"}
 
 
 @pytest.mark.parametrize("capability", [80, 90])
@@ -24,11 +27,19 @@ def test_kernels_compile_with_dependent_launch_only_from_sm90(tiny, capability):
         capability,
         tiny("granite-moe"),
         tiny("gpt-oss-mxfp4"),
+        tiny("ouro"),
         env={"TRITON_INTERPRET": "0"},
     )
     assert run.returncode == 0, run.stderr
     waits = json.loads(run.stdout)
-    assert set(waits) == DEPENDENT | {"_expand"}
+    assert set(waits) == DEPENDENT | {
+        "_expand",
+        "_look_up",
+        "_accept",
+        "_keep_ready",
+        "_locate",
+        "_close_loop",
+    }
     assert {name for name in waits if waits[name]} == (DEPENDENT if capability == 90 else set())
 
 
@@ -76,7 +87,7 @@ class EarlyReadChecker(TorchDispatchMode):
                 self.checked += 1
                 if any(overlap(tensor, other) for other in self.in_flight):
                     self.races.append(parameter.name)
-        if name in ("embedding", "expand_plan", "polar", "native_layer_norm", "layer_norm"):
+        if name in ORDINARY:
             self.in_flight = []
         elif func.namespace != "graphsafe":
             return result
@@ -89,17 +100,29 @@ class EarlyReadChecker(TorchDispatchMode):
 
 def early_read_races(llm):
     with EarlyReadChecker() as checker:
-        llm.generate(random_prompts(5), greedy(3))
+        llm.generate(random_prompts(5), greedy(5))
     assert checker.checked
     return checker.races
 
 
 @pytest.mark.parametrize(
     "name",
-    ["qwen3", "dynamic-rope", "opt", "opt-norms-after", "falcon-h1", "granite-moe", "mamba2", "gpt-oss"],
+    [
+        "qwen3",
+        "dynamic-rope",
+        "opt",
+        "opt-norms-after",
+        "falcon-h1",
+        "granite-moe",
+        "mamba2",
+        "gpt-oss",
+        "ouro",
+        "huginn",
+    ],
 )
 def test_nothing_that_a_kernel_reads_early_may_still_be_being_written(tiny, name):
-    assert not early_read_races(LLM(tiny(name), device="cpu", graphs="off"))
+    drafts = {"method": "ngram", "num_speculative_tokens": 2, "step_cost": 1}
+    assert not early_read_races(LLM(tiny(name), device="cpu", graphs="off", speculative_config=drafts))
 
 
 def test_the_checker_sees_rope_computed_just_before_attention(tiny, monkeypatch):

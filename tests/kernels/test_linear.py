@@ -1,12 +1,13 @@
 import pytest
 import torch
-from support.kernels import TARGETS, assert_near, both_forms
+from support.kernels import INTERPRETED_HALF, TARGETS, assert_near, both_forms
 
+from graphsafe.kernels import norms  # noqa: F401 - It registers an operator.
 from graphsafe.kernels.linear import project
 
 
-@pytest.mark.parametrize(("device", "dtype"), TARGETS)
-@pytest.mark.parametrize("rows", [1, 5])
+@pytest.mark.parametrize(("device", "dtype"), [*TARGETS, INTERPRETED_HALF])
+@pytest.mark.parametrize("rows", [1, 5, 17])
 @pytest.mark.parametrize(
     ("outputs", "inputs", "activation", "features"),
     [
@@ -22,6 +23,8 @@ from graphsafe.kernels.linear import project
     ],
 )
 def test_triton_matches_the_twin(device, dtype, rows, outputs, inputs, activation, features):
+    if device == "cpu" and (rows, dtype) not in ((1, torch.float32), (5, torch.float16), (17, torch.float32)):
+        pytest.skip("the interpreter is slow, and these three reach every kernel")
     weight = torch.randn(outputs * (2 if "gated" in features else 1), inputs, dtype=dtype) * inputs**-0.5
     bias = torch.randn(len(weight), dtype=dtype) if "bias" in features else None
     gain = torch.randn(inputs, dtype=dtype) if "norm" in features else None
@@ -31,6 +34,15 @@ def test_triton_matches_the_twin(device, dtype, rows, outputs, inputs, activatio
     (_, found), (_, expected) = both_forms(
         "project", device, out, x, weight, bias, gain, 0.1, activation, accumulate
     )
+    assert_near(found[0], expected[0], dtype)
+
+
+@pytest.mark.parametrize(("device", "dtype"), TARGETS)
+@pytest.mark.parametrize("norm_sum", [False, True])
+def test_the_norm_after_a_branch_matches_its_twin(device, dtype, norm_sum):
+    stream, branch = torch.randn(2, 3, 200, dtype=dtype)
+    gain = torch.randn(200, dtype=dtype)
+    (_, found), (_, expected) = both_forms("add_and_norm", device, stream, 3 * branch, gain, 0.1, norm_sum)
     assert_near(found[0], expected[0], dtype)
 
 

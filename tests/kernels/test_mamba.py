@@ -36,6 +36,8 @@ def make_step(rows, dtype, heads, width, size, groups, taps, *, bias=True, gated
         gated,
         torch.float32,
         all(new == 1 for _, new in rows),
+        False,
+        None,
     ]
 
 
@@ -65,6 +67,20 @@ def test_triton_matches_the_twin(device, dtype, rows, shape, options):
             assert_near(kept.nan_to_num(), expected_kept.nan_to_num(), dtype)
 
 
+@pytest.mark.parametrize(("device", "dtype"), TARGETS)
+def test_a_tentative_step_changes_nothing_until_some_of_it_is_kept(device, dtype):
+    step = make_step([(9, 5), (2, 5), (30, 3)], dtype, 2, 16, 16, 1, 4)
+    (found, after), (expected, _) = both_forms("recur", device, *step[:-2], True, None)
+    assert_near(found, expected, dtype)
+    assert all(torch.equal(after[at].cpu().nan_to_num(), step[at].nan_to_num()) for at in (1, 2))
+    kept = torch.tensor([1, 5, 2, 0, 0], dtype=torch.int32)
+    (_, after), _ = both_forms("recur", device, *step[:-1], kept)
+    tokens, starts = [0, 5, 6, 7, 8, 9, 10, 11], torch.tensor([0, 1, 6, 8])
+    recur(step[0][tokens], *step[1:3], step[3][tokens], step[4][tokens], starts, *step[6:])
+    for at in (1, 2):
+        assert_near(after[at].nan_to_num(), step[at].float().nan_to_num(), dtype)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("heads", [2, 48], ids=["cut finely", "filling the device"])
 @pytest.mark.parametrize("size", [16, 64, 128, 256, 512])
@@ -72,7 +88,7 @@ def test_triton_matches_the_twin(device, dtype, rows, shape, options):
 def test_every_tiling_on_the_gpu(heads, width, size):
     for rows in ([(0, 1), (5, 1)], [(0, 200), (5, 1)]):
         step = make_step(rows, torch.bfloat16, heads, width, size, 1, 4, gated=size != 64)
-        step[-2] = torch.bfloat16 if width == 64 else torch.float32
+        step[-4] = torch.bfloat16 if width == 64 else torch.float32
         (found, after), (expected, expected_after) = both_forms("recur", "cuda", *step)
         assert_near(found, expected.float(), torch.bfloat16)
         assert_near(after[2].nan_to_num(), expected_after[2].nan_to_num(), torch.bfloat16)

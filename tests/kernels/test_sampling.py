@@ -3,8 +3,8 @@ import torch
 from support.kernels import FLOAT32_TARGETS, both_forms
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from graphsafe.kernels.plan import Column
-from graphsafe.kernels.sampling import sample
+from graphsafe.kernels.plan import NO_TOKEN, Column
+from graphsafe.kernels.sampling import GENERATED, sample
 
 OPTIONS = [
     {},
@@ -30,7 +30,14 @@ def make_step(logits, each_options):
             (row.view(torch.float32) if isinstance(value, float) else row)[Column[name]] = value
     lengths, last_tokens = torch.randint(1, 1000, (2, count + 1), dtype=torch.int32)
     occurrences = torch.randint(0, 6, (count + 1, vocabulary), dtype=torch.int32)
-    return [logits, rows, lengths, last_tokens, torch.randn(count + 1, vocabulary), occurrences]
+    return [
+        logits,
+        rows,
+        lengths,
+        last_tokens[:, None].clone(),
+        torch.randn(count + 1, vocabulary),
+        occurrences,
+    ]
 
 
 @pytest.mark.parametrize(("device", "dtype"), FLOAT32_TARGETS)
@@ -56,7 +63,28 @@ def test_triton_draws_the_same_tokens_as_the_twin(device, dtype, logits):
 def test_broken_logits_still_give_a_token_of_the_vocabulary(device, dtype, value):
     step = make_step(torch.full((len(OPTIONS), 263), value), OPTIONS)
     for tokens, _ in both_forms("sample", device, *step):
-        assert all(0 <= token < 263 for token in tokens.tolist())
+        assert all(0 <= token < 263 for token in tokens.tolist()[:-1])
+
+
+@pytest.mark.parametrize(("device", "dtype"), FLOAT32_TARGETS)
+def test_sampling_ahead_is_sampling_after_the_drafts(device, dtype):
+    count, size, vocabulary = len(OPTIONS), 3, 12
+    _, rows, lengths, _, bias, occurrences = make_step(torch.empty(count, vocabulary), OPTIONS)
+    rows[:, Column.FIRST], rows[:, Column.COUNT] = torch.arange(count) * size, size
+    logits, slots = torch.randn(count * size + 1, vocabulary), rows[:, Column.SLOT]
+    history = torch.randint(vocabulary, (count + 1, 1004), dtype=torch.int32)
+    owners = torch.tensor([*sorted([*range(count)] * size), 0], dtype=torch.int32)
+    positions = (lengths[slots[owners]] + torch.arange(len(owners)) % size).int()
+    results = both_forms(
+        "sample_ahead", device, logits, rows, owners, positions, history, bias, occurrences, False
+    )
+    expected = []
+    for ahead in range(size):
+        at = lengths + ahead + 1
+        expected.append(sample(logits[ahead:-1:size], rows, at, history.clone(), bias, occurrences.clone()))
+        occurrences[torch.arange(count + 1), history[torch.arange(count + 1), at]] += GENERATED
+    for tokens, _ in results:
+        assert tokens.tolist() == [*torch.stack(expected, 1).flatten().tolist(), NO_TOKEN]
 
 
 def chi_square(tokens, probabilities):

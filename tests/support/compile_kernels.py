@@ -1,4 +1,4 @@
-"""Compiles the kernels of a decode and a mixed step without a GPU, and prints which use dependent launch.
+"""Compiles the kernels of each kind of step without a GPU, and prints which use dependent launch.
 
 python -m support.compile_kernels CAPABILITY FOLDER...
 """
@@ -46,7 +46,9 @@ class AlsoLaunch(torch.utils._python_dispatch.TorchDispatchMode):
 if __name__ == "__main__":
     kernels = compile_instead_of_running(int(sys.argv[1]))
     for folder in sys.argv[2:]:
-        llm = LLM(folder, device="cpu", dtype="bfloat16", graphs="off", kv_cache_tokens=256)
+        drafts = {"method": "ngram", "num_speculative_tokens": 2, "step_cost": 1}
+        llm = LLM(folder, device="cpu", dtype="bfloat16", graphs="off", speculative_config=drafts)
         with AlsoLaunch():
-            llm.generate([5, 6, 7], greedy(2))
+            for new_tokens in (2, 3):
+                llm.generate([5, 6, 7] * 6 * new_tokens, greedy(new_tokens))
     print(json.dumps({kernel.name: "griddepcontrol" in kernel.asm["ptx"] for kernel in kernels.values()}))

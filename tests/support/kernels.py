@@ -12,6 +12,7 @@ _NEEDS_INTERPRETER = pytest.mark.skipif(
     torch.cuda.is_available(), reason="Triton compiles when there is a GPU"
 )
 INTERPRETED = pytest.param("cpu", torch.float32, marks=_NEEDS_INTERPRETER, id="interpreted")
+INTERPRETED_HALF = pytest.param("cpu", torch.float16, marks=_NEEDS_INTERPRETER, id="interpreted-half")
 FLOAT32_TARGETS = [INTERPRETED, pytest.param("cuda", torch.float32, marks=_GPU, id="gpu")]
 TARGETS = [*FLOAT32_TARGETS, pytest.param("cuda", torch.bfloat16, marks=_GPU, id="gpu-bf16")]
 

@@ -13,6 +13,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from transformers.models.mamba2 import modeling_mamba2
 
 from graphsafe import SamplingParams
+from support.looped import CONFIGS, save_looped
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCABULARY = 263
@@ -154,6 +155,8 @@ def save_random(folder, family, device="cpu", dtype=torch.float32, **settings):
 
 
 def save_variant(name, folder, **changes):
+    if name in CONFIGS:
+        return save_looped(name, folder, **changes)
     family, settings = _ALL[name]
     sizes = {**_SIZES, **({} if family == "opt" else _GATED)}
     if family == "mamba2":

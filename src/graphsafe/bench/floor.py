@@ -1,6 +1,7 @@
 """The least time in which a decode step could read its bytes."""
 
 import time
+from dataclasses import fields, is_dataclass
 
 import torch
 
@@ -12,6 +13,7 @@ from graphsafe.layers.block import SideBySide
 from graphsafe.layers.experts import Experts
 from graphsafe.models.checkpoint import Checkpoint
 from graphsafe.models.decoder import Decoder
+from graphsafe.models.looped import Looped
 
 _KNOWN_BANDWIDTH = {"NVIDIA H100 80GB HBM3": 3.1e12}  # What plain matrix-vector kernels sustain.
 _PROBE_BYTES = 1 << 30
@@ -37,6 +39,9 @@ def step_bytes(checkpoint: Checkpoint, dtype: torch.dtype, workload: Workload) -
     table = 0 if config.tie_word_embeddings else model.vocab_size * width * dtype.itemsize
     total = weights.nbytes - table + state_bytes(model.state, 1, 0) * context / PAGE_TOKENS
     total += state_bytes(model.state, 0, 1)
+    if isinstance(model, Looped):
+        total += (model.loops - 1) * _bytes_in([*model.core, model.adapter])
+        total -= state_bytes([model.latents], 1, 0) * context / PAGE_TOKENS
     for block in model.blocks if isinstance(model, Decoder) else ():
         part = block.second if isinstance(block, SideBySide) else block
         if isinstance(part, Experts):
@@ -45,3 +50,12 @@ def step_bytes(checkpoint: Checkpoint, dtype: torch.dtype, workload: Workload) -
         elif isinstance(part, Attention) and part.window:
             total -= state_bytes(part.state, 1, 0) * max(0, context - part.window) / PAGE_TOKENS
     return total
+
+
+def _bytes_in(part: object) -> int:
+    """Of the weights in some layers."""
+    if isinstance(part, torch.Tensor):
+        return part.nbytes
+    if is_dataclass(part):
+        part = [getattr(part, it.name) for it in fields(part)]
+    return sum(map(_bytes_in, part)) if isinstance(part, list) else 0

@@ -6,32 +6,22 @@ import asyncio
 import statistics
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import aiohttp
 
+from graphsafe.bench.comparison import WARM_UPS, Comparison, in_turns
 from graphsafe.bench.server_process import client_for, read_events, running_server
 from graphsafe.bench.soak import Report, soak
 from graphsafe.bench.suite import generate_greedily
-from graphsafe.bench.workloads import WORKLOADS, Generate, Prompts, Workload, random_prompts
+from graphsafe.bench.workloads import WORKLOADS, Prompts, random_prompts
 from graphsafe.engine.llm import LLM
 from graphsafe.engine.params import SamplingParams
 from graphsafe.errors import InputError
 from graphsafe.models.checkpoint import Checkpoint
 
 _BRANCHES, _CONTEXT_TOKENS, _BRANCH_TOKENS = 16, 2000, 64
-_WARM_UPS = 2  # The second may still be choosing between a graph's serial and parallel forms.
-
-
-@dataclass(frozen=True)
-class Comparison:
-    workload: str
-    unit: str
-    value: float
-    other: str
-    other_value: float
 
 
 def measure(cases: Sequence[str], options: dict[str, Any], repeats: int) -> Iterator[Comparison | Report]:
@@ -59,8 +49,8 @@ def _branches(options: dict[str, Any], prompts: Prompts, repeats: int) -> Iterat
 
     def run(*, shares: bool) -> tuple[float, int]:
         with LLM(**options, enable_prefix_caching=shares) as llm:
-            runs = [asyncio.run(milliseconds(llm)) for _ in range(_WARM_UPS + repeats)]
-            return statistics.median(runs[_WARM_UPS:]), llm.stats().prefill_tokens // len(runs)
+            runs = [asyncio.run(milliseconds(llm)) for _ in range(WARM_UPS + repeats)]
+            return statistics.median(runs[WARM_UPS:]), llm.stats().prefill_tokens // len(runs)
 
     shared, apart = run(shares=True), run(shares=False)
     yield Comparison("branches", "ms", shared[0], "sharing off", apart[0])
@@ -70,10 +60,6 @@ def _branches(options: dict[str, Any], prompts: Prompts, repeats: int) -> Iterat
 def _over_http(address: str, options: dict[str, Any], prompts: Prompts, repeats: int) -> Iterator[Comparison]:
     """Both engines are loaded at once, and take turns."""
 
-    def medians(workload: Workload, *contenders: Generate) -> list[float]:
-        runs = [[workload.measure(it, prompts) for it in contenders] for _ in range(_WARM_UPS + repeats)]
-        return [statistics.median(values) for values in zip(*runs[_WARM_UPS:], strict=True)]
-
     async def connect() -> aiohttp.ClientSession:
         return client_for(address)
 
@@ -81,10 +67,12 @@ def _over_http(address: str, options: dict[str, Any], prompts: Prompts, repeats:
         client = runner.run(connect())
         try:
             for name in ("latency", "throughput"):
-                served, direct = medians(
-                    WORKLOADS[name],
-                    lambda *job: runner.run(_stream_all(client, *job)),
-                    partial(generate_greedily, llm),
+                served, direct = in_turns(
+                    repeats,
+                    partial(
+                        WORKLOADS[name].measure, lambda *job: runner.run(_stream_all(client, *job)), prompts
+                    ),
+                    partial(WORKLOADS[name].measure, partial(generate_greedily, llm), prompts),
                 )
                 yield Comparison(f"streamed {name}", WORKLOADS[name].unit, served, "LLM.generate", direct)
         finally:

@@ -24,6 +24,7 @@ from graphsafe.engine.params import SamplingParams
 from graphsafe.engine.progress import progress_bar
 from graphsafe.errors import InputError
 from graphsafe.models.checkpoint import Checkpoint
+from graphsafe.models.looped_config import LOOPED_FAMILIES
 
 Run = TypeVar("Run")
 _COUNTED_TOKENS = 64
@@ -114,6 +115,10 @@ class Suite:
         prompts, ours = random_prompts(checkpoint.config.vocab_size), partial(generate_greedily, llm)
         theirs = None
         if with_peer and self._with_transformers:
+            if checkpoint.family in LOOPED_FAMILIES:
+                raise InputError(
+                    f"transformers runs {checkpoint.family} only with its remote code, which we never run"
+                )
             from graphsafe.bench.peer import transformers_generate  # Its imports take seconds.
 
             theirs = transformers_generate(checkpoint, self.dtype, self.device, dummy=name in SHAPES)
@@ -197,10 +202,8 @@ def _experts_used(llm: LLM, prompts: list[list[int]], new_tokens: int) -> tuple[
     return used.sum().item() / len(used), used.shape[1]
 
 
-def generate_greedily(
-    llm: LLM, prompts: list[list[int]], new_tokens: int, logprobs: int | None = None
-) -> Any:
+def generate_greedily(llm: LLM, prompts: list[list[int]], new_tokens: int, **options: Any) -> Any:
     params = SamplingParams(
-        temperature=0, repetition_penalty=1, ignore_eos=True, max_tokens=new_tokens, logprobs=logprobs
+        temperature=0, repetition_penalty=1, ignore_eos=True, max_tokens=new_tokens, **options
     )
     return llm.generate(prompts, params, use_tqdm=False)

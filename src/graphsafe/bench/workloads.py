@@ -34,6 +34,7 @@ class Workload:
 WORKLOADS = {
     "latency": Workload("ms/token", requests=1, prompt_tokens=128, new_tokens=256),
     "throughput": Workload("tokens/s", requests=64, prompt_tokens=128, new_tokens=128),
+    "eight": Workload("tokens/s", requests=8, prompt_tokens=128, new_tokens=128),
     "prefill": Workload("ms", requests=1, prompt_tokens=2048, new_tokens=1),
     "long": Workload("ms/token", requests=1, prompt_tokens=16_000, new_tokens=256),
 }

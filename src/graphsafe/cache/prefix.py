@@ -8,7 +8,7 @@ checkpoint may name one that its owner is still filling.
 from __future__ import annotations
 
 from collections import Counter, OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from operator import attrgetter
@@ -46,9 +46,10 @@ class PrefixCache:
         self.pages, self.slots = Allocator(pages), Allocator(slots)
         self.recurrent = recurrent
         self._inflation = 0  # The worth of the last checkpoint to be evicted.
-        self._roots: dict[int, _Entry] = {}
+        self._roots: dict[Hashable, _Entry] = {}
         self._users: Counter[int] = Counter()  # By page: the running sequences that hold it.
         self._entries: dict[int, list[_Entry]] = {}  # By page.
+        self.drafted_pages: set[int] = set()  # Those that hold a draft model's keys and values too.
         # What may be evicted, the longest unused first.
         self.idle_pages: OrderedDict[int, None] = OrderedDict()
         self.idle_slots: OrderedDict[int, _Entry] = OrderedDict()
@@ -61,7 +62,7 @@ class PrefixCache:
     def available_slots(self) -> int:
         return self.slots.free + len(self.idle_slots)
 
-    def find(self, variant: int, tokens: Sequence[int], limit: int) -> Match:
+    def find(self, variant: Hashable, tokens: Sequence[int], limit: int) -> Match:
         """The longest reusable start of `tokens[:limit]`. Variants share nothing with each other."""
         if variant not in self._roots:
             return Match(0, [])
@@ -95,6 +96,7 @@ class PrefixCache:
             self._evict(page)
         pages = sorted(self.pages.take(count))  # A CPU reads a run of neighbours without copying it.
         self._users.update(pages)
+        self.drafted_pages.difference_update(pages)
         return pages
 
     def take_slot(self) -> int:
@@ -121,13 +123,15 @@ class PrefixCache:
 
     def record(
         self,
-        variant: int,
+        variant: Hashable,
         tokens: Sequence[int],
         pages: list[int],
         length: int,
         checkpoints: Mapping[int, int],
     ) -> None:
         """The caller holds `pages`, with `length` tokens in them. It gives up each checkpoint's slot."""
+        if len(self._roots) > 2 * (len(self._entries) + len(self.idle_slots) + 1):  # A seed can be a variant.
+            self._roots = {key: it for key, it in self._roots.items() if it.next_pages or it.checkpoints}
         path = [self._roots.setdefault(variant, _Entry({}, ()))]
         for index, page in enumerate(pages[: length // PAGE_TOKENS]):
             named = self._entries.get(page)

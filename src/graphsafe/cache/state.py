@@ -10,6 +10,8 @@ import torch
 
 from graphsafe.cache.allocator import PAGE_TOKENS
 
+_COPIED_AT_ONCE_BYTES = 128 << 20
+
 
 class StateSpec(Protocol):
     """State may grow with the pages, as keys and values do, or with the slots, as a recurrence does.
@@ -39,6 +41,38 @@ class KVPlane:
 
     def shape(self, pages: int, slots: int) -> tuple[int, ...]:
         return (2, pages, PAGE_TOKENS, self.kv_heads, self.head_width)
+
+
+@dataclass(frozen=True, eq=False)
+class LoopPlanes:
+    """The planes of a looped attention layer: one for each depth."""
+
+    recurrent: ClassVar[bool] = False
+    axis: ClassVar[int] = 2
+
+    plane: KVPlane
+    loops: int
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.plane.dtype
+
+    def shape(self, pages: int, slots: int) -> tuple[int, ...]:
+        return (2, self.loops, *self.plane.shape(pages, slots)[1:])
+
+
+@dataclass(frozen=True, eq=False)
+class Latents:
+    """What each token of a looped model carries from one loop to the next."""
+
+    recurrent: ClassVar[bool] = False
+    axis: ClassVar[int] = 0
+
+    width: int
+    dtype: torch.dtype
+
+    def shape(self, pages: int, slots: int) -> tuple[int, ...]:
+        return (pages, PAGE_TOKENS, self.width)
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,11 +122,14 @@ class StateStore:
         for (kind, shape, dtype), layers in alike.items():
             stack = torch.empty(len(layers), *shape, dtype=dtype, device=device)
             self.tensors.update(zip(layers, stack, strict=True))
-            (self._by_slot if kind.recurrent else self._by_page).append(stack.movedim(kind.axis + 1, 0))
+            by_number = stack.flatten(0, kind.axis).transpose(0, 1)
+            (self._by_slot if kind.recurrent else self._by_page).append(by_number)
 
     def copy_pages(self, sources: torch.Tensor, targets: torch.Tensor) -> None:
         for stack in self._by_page:
-            stack[targets] = stack[sources]
+            # All sources are read before any target is written, and a looped model's page has tens of MB.
+            for part in stack.split(max(1, _COPIED_AT_ONCE_BYTES // (stack[0, 0].nbytes * len(sources))), 1):
+                part[targets] = part[sources]
 
     def copy_slot(self, source: int, target: int) -> None:
         for stack in self._by_slot:

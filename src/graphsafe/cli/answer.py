@@ -11,12 +11,12 @@ from graphsafe.engine.params import SamplingParams
 
 if TYPE_CHECKING:
     from graphsafe.engine.llm import LLM
-    from graphsafe.engine.outputs import EngineStats
+    from graphsafe.engine.outputs import Delta, EngineStats
 
 
 def stream_answer(llm: LLM, prompt: Any, params: SamplingParams) -> str:
     before, started = llm.stats(), time.perf_counter()
-    pieces: list[str] = []
+    pieces: list[Delta] = []
     times: list[float] = []
     with closing(llm.stream(prompt, params)) as deltas:
         try:
@@ -27,10 +27,13 @@ def stream_answer(llm: LLM, prompt: Any, params: SamplingParams) -> str:
         finally:
             show("\n" if pieces else "")
     speed = f"the first after {times[0] - started:.2f} s"
+    tokens = sum(len(it.token_ids) for it in pieces)
     if len(times) > 1:
-        each = (times[-1] - times[0]) / (len(times) - 1)
+        each = (times[-1] - times[0]) / (tokens - len(pieces[0].token_ids))
         speed += f", then {1 / each:,.1f} tokens/s ({each * 1e3:.2f} ms each)"
-    note(f"{len(times)} tokens, {speed}; {replay_summary(llm, before)}")
+    if depths := [depth for it in pieces for depth in it.exit_depths or ()]:
+        speed += f"; {sum(depths) / len(depths):.2f} loops a token"
+    note(f"{tokens} tokens, {speed}; {replay_summary(llm, before)}")
     return "".join(pieces)
 
 
@@ -39,4 +42,6 @@ def replay_summary(llm: LLM, before: EngineStats) -> str:
     steps, replays = after.steps - before.steps, after.replayed_steps - before.replayed_steps
     back_end = "CUDA graphs" if llm.device.type == "cuda" else "the tape"
     summary = f"{replays} of {steps} steps were replays ({back_end if after.graphs.calls else 'graphs off'})"
+    if drafted := after.drafted_tokens - before.drafted_tokens:
+        summary += f"; {after.accepted_tokens - before.accepted_tokens} of {drafted} drafts were accepted"
     return "; ".join([summary, *(f"fell back at {fallback}" for fallback in after.graphs.fallbacks)])

@@ -8,13 +8,27 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from graphsafe.bench.comparison import Comparison
 from graphsafe.bench.shapes import SHAPES
-from graphsafe.cli.options import Device, Dtype, Graphs
+from graphsafe.cli.options import (
+    DEFAULT_MODEL,
+    Device,
+    Dtype,
+    Graphs,
+    SpeculativeJson,
+    read_speculative_config,
+)
 from graphsafe.cli.terminal import note, show
 from graphsafe.errors import InputError, require_choice, require_integer
 
-_WORKLOADS = ("latency", "throughput", "prefill", "long", "startup")
+_WORKLOADS = ("latency", "throughput", "prefill", "eight", "long", "startup")
 _SERVING_CASES = ("branches", "http", "soak")
+_DECODING_CASES = {
+    "depth": "ouro-1.4b",
+    "verify": "llama-3.2-1b",
+    "acceptance": DEFAULT_MODEL,
+}  # And on what.
+_DRAFTS = {"method": "ngram", "num_speculative_tokens": 4}
 _CASES = ("call", "bert", "generate")
 _STREAM_CASES = (
     "inception",
@@ -30,7 +44,7 @@ _STREAM_CASES = (
 _STREAM_COLUMNS = "{:<34} {:>10} {:>10} {:>6} {:>8} {:>10} {:>6} {:>8}\n"
 _CONTENDERS = ("graphsafe", "eager", "bare graph", "torch.compile")
 _GRAPHED_COLUMNS = "{:<34} {:>10} {:>10} {:>11} {:>14}\n"
-_SERVING_COLUMNS = "{:<18} {:<30} {:>9} {:>13} {:>9} {:>6}\n"
+_COMPARISON_COLUMNS = "{:<18} {:<30} {:>9} {:>13} {:>9} {:>6}\n"
 _COLUMNS = "{:<18} {:<21} {:>9} {:>6} {:>10} {:>12} {:>8} {:>9} {:>12}\n"
 
 
@@ -54,6 +68,11 @@ def bench(
             "--serving", help=f"Time contexts and the server instead. Workloads: {', '.join(_SERVING_CASES)}."
         ),
     ] = False,
+    decoding: Annotated[
+        bool,
+        Option("--decoding", help=f"Time exits and drafts instead. Workloads: {', '.join(_DECODING_CASES)}."),
+    ] = False,
+    speculative_config: SpeculativeJson = None,
     compiled: Annotated[
         bool, Option("--compile/--no-compile", help="With --graphed: time torch.compile.")
     ] = True,
@@ -68,9 +87,14 @@ def bench(
     as_json: Annotated[bool, Option("--json", help="Print JSON Lines instead of a table.")] = False,
 ) -> None:
     """Measure speed through LLM.generate. By default a GPU runs every shape, and a CPU the smallest."""
-    if serving and (graphed or streams or transformers):
-        raise InputError("--serving goes with none of --graphed, --streams and --transformers")
-    engine_choices = _SERVING_CASES if serving else _WORKLOADS
+    if serving + decoding + (graphed or streams or transformers) > 1:
+        raise InputError(
+            "--serving and --decoding go alone, with none of --graphed, --streams and --transformers"
+        )
+    if speculative_config is not None and not decoding:
+        raise InputError("--speculative-config needs --decoding")
+    drafts = _DRAFTS if speculative_config is None else read_speculative_config(speculative_config)
+    engine_choices = _SERVING_CASES if serving else (*_DECODING_CASES,) if decoding else _WORKLOADS
     choices = (_STREAM_CASES if streams else _CASES) if graphed else engine_choices
     workloads = [require_choice("--workload", name, choices) for name in workload or ()]
     require_integer("--repeats", repeats, 1)
@@ -86,6 +110,9 @@ def bench(
             _bench_graphed(suite, workloads or choices, repeats, with_compile=compiled, as_json=as_json)
         return
     on_gpu, named = suite.device.type == "cuda", [*(models or ()), *(model or ())]
+    if decoding:
+        _bench_decoding(suite, named, workloads or choices, drafts, repeats, as_json=as_json)
+        return
     if serving:
         names = named or ["llama-3.2-1b" if on_gpu else next(iter(SHAPES))]
         _bench_serving(suite, names, workloads or choices, repeats, as_json=as_json)
@@ -156,23 +183,49 @@ def _bench_serving(
     from graphsafe.bench import serving
     from graphsafe.bench.made_up_tokenizer import save_tokenizer
 
-    note(suite.describe(floors=False))
-    show("" if as_json else _SERVING_COLUMNS.format("model", "workload", "graphsafe", "against", "", "ratio"))
+    _begin_comparisons(suite, as_json=as_json)
     for name in names:
         with suite.engine_options(name) as options:
             if name in SHAPES:
                 save_tokenizer(Path(options["model"]), SHAPES[name]["vocab_size"])
             for row in serving.measure(cases, options, repeats):
-                if as_json or not isinstance(row, serving.Comparison):
-                    show(json.dumps({"model": name, **asdict(row)}) + "\n")
-                    continue
-                cells = (
-                    _figure(row.value),
-                    row.other,
-                    _figure(row.other_value),
-                    f"{row.value / row.other_value:.2f}",
-                )
-                show(_SERVING_COLUMNS.format(name, f"{row.workload}, {row.unit}", *cells))
+                _show_comparison(name, row, as_json=as_json or not isinstance(row, Comparison))
+
+
+def _bench_decoding(
+    suite: Any, names: list[str], cases: Sequence[str], drafts: Any, repeats: int, *, as_json: bool
+) -> None:
+    from graphsafe.bench import depth, speculation
+    from graphsafe.engine.speculative_config import SpeculativeConfig
+
+    draft_model = SpeculativeConfig(drafts).model
+    _begin_comparisons(suite, as_json=as_json)
+    for case in cases:
+        for name in names or [_DECODING_CASES[case]]:
+            with suite.engine_options(name) as options, suite.engine_options(draft_model) as of_draft:
+                config = {**drafts, "model": of_draft["model"]}  # That may be a shape too.
+                measure = speculation.step_costs if case == "verify" else speculation.acceptance
+                for row in (
+                    depth.measure(options, repeats) if case == "depth" else measure(options, config, repeats)
+                ):
+                    _show_comparison(name, row, as_json=as_json)
+
+
+def _begin_comparisons(suite: Any, *, as_json: bool) -> None:
+    note(suite.describe(floors=False))
+    show(
+        ""
+        if as_json
+        else _COMPARISON_COLUMNS.format("model", "workload", "graphsafe", "against", "", "ratio")
+    )
+
+
+def _show_comparison(name: str, row: Any, *, as_json: bool) -> None:
+    if as_json:
+        show(json.dumps({"model": name, **asdict(row)}) + "\n")
+        return
+    cells = _figure(row.value), row.other, _figure(row.other_value), f"{row.value / row.other_value:.2f}"
+    show(_COMPARISON_COLUMNS.format(name, f"{row.workload}, {row.unit}", *cells))
 
 
 def _figure(value: float | None) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import json
 import typing
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, fields, is_dataclass, replace
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from graphsafe.engine.params import SamplingParams
-from graphsafe.errors import InputError
+from graphsafe.errors import InputError, first_line
 
 if TYPE_CHECKING:
     from graphsafe.engine.llm import LLM
@@ -23,6 +24,9 @@ Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
 Dtype = Annotated[str, Option(help="auto, bfloat16, float16 or float32.")]
 Graphs = Annotated[
     str, Option(help="full; piecewise, to run attention eagerly; or off, to run everything so.")
+]
+SpeculativeJson = Annotated[
+    str | None, Option(help="""JSON, such as {"method": "ngram", "num_speculative_tokens": 4}.""")
 ]
 
 
@@ -40,13 +44,16 @@ class ModelOptions:
     gpu_memory_utilization: Annotated[float | None, Option(help="The share of the GPU to fill.")] = None
     enable_prefix_caching: Annotated[bool, Option(help="Reuse what earlier prompts computed.")] = True
     load_format: Annotated[str, Option(help="auto, or dummy for random weights.")] = "auto"
+    speculative_config: SpeculativeJson = None
+    loops: Annotated[int | None, Option(help="A looped model's full depth. [default: its config's]")] = None
+    loop_cache: Annotated[str, Option(help="per_depth, or shared, which changes outputs.")] = "per_depth"
 
     def load(self) -> LLM:
+        streams = int(self.streams) if self.streams.isdecimal() else self.streams
+        speculation = read_speculative_config(self.speculative_config)
         from graphsafe.engine.llm import LLM
 
-        return LLM(
-            **{**asdict(self), "streams": int(self.streams) if self.streams.isdecimal() else self.streams}
-        )
+        return LLM(**{**asdict(self), "streams": streams, "speculative_config": speculation})
 
 
 @dataclass(frozen=True)
@@ -62,12 +69,22 @@ class SamplingOptions:
     seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None
     stop: Annotated[list[str] | None, Option(help="End the answer at this text. May be repeated.")] = None
     ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past end tokens.")] = False
+    exit_threshold: Annotated[float | None, Option(help="Lets a looped model's tokens exit early.")] = None
+    min_loops: Annotated[int | None, Option(help="The fewest loops for a token.")] = None
+    max_loops: Annotated[int | None, Option(help="The most loops for a token.")] = None
 
     def __post_init__(self) -> None:
         self.params()  # A bad value is refused before the model loads.
 
     def params(self, **overrides: Any) -> SamplingParams:
         return SamplingParams(**{**asdict(self), **overrides})
+
+
+def read_speculative_config(text: str | None) -> Any:
+    try:
+        return None if text is None else json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"--speculative-config is not valid JSON: {first_line(error)}") from None
 
 
 def require_template_for_system(system: str | None, *, raw: bool) -> None:

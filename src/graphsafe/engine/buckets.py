@@ -2,6 +2,9 @@
 
 from typing import NamedTuple
 
+from graphsafe.engine.dispatch import StepKind
+from graphsafe.engine.limits import Limits
+
 _MIN_MIXED_TOKENS = 16
 _MIXED_ROW_GROWTH = 8  # Rows cost a mixed step little, so their buckets can be far apart.
 
@@ -10,6 +13,7 @@ class StepShape(NamedTuple):
     decode: bool
     tokens: int
     rows: int
+    longest_row: int = 0  # Set where every row is a decode, and some have drafts.
 
 
 def round_up(size: int, limit: int) -> int:
@@ -19,19 +23,26 @@ def round_up(size: int, limit: int) -> int:
     return min(halfway if power > 16 and size <= halfway else power, limit)
 
 
-def every_shape(max_tokens: int, max_rows: int) -> list[StepShape]:
-    """The largest first: the rest then fit in its memory."""
-    tokens, rows = ({round_up(size, most) for size in range(1, most + 1)} for most in (max_tokens, max_rows))
-    exact = [StepShape(True, count, count) for count in rows]
-    exact += [StepShape(False, size, count) for size in tokens for count in rows if count <= size]
-    return sorted({pad(it, max_tokens, max_rows) for it in exact}, key=lambda it: (-it.tokens, it))
+def every_shape(limits: Limits, *kinds: StepKind) -> set[StepShape]:
+    tokens, rows = (
+        {round_up(size, most) for size in range(1, most + 1)} for most in (limits.step_tokens, limits.slots)
+    )
+    exact = {
+        "decode": [(count, count) for count in rows],
+        "verify": [(count, count) for count in range(1, limits.verified_rows + 1)],
+        "mixed": [(size, count) for size in tokens for count in rows if count <= size],
+    }
+    return {pad(kind, *sizes, limits) for kind in kinds for sizes in exact[kind]}
 
 
-def pad(shape: StepShape, max_tokens: int, max_rows: int) -> StepShape:
-    if shape.decode:
-        rows = round_up(shape.rows, max_rows)
+def pad(kind: StepKind, tokens: int, rows: int, limits: Limits) -> StepShape:
+    if kind == "decode":
+        rows = round_up(rows, limits.slots)
         return StepShape(True, rows, rows)
-    tokens, rows = round_up(max(shape.tokens, _MIN_MIXED_TOKENS), max_tokens), 1
-    while rows < shape.rows:
-        rows *= _MIXED_ROW_GROWTH
-    return StepShape(False, tokens, min(rows, tokens, max_rows))
+    if kind == "verify" and rows <= limits.verified_rows:
+        rows = round_up(rows, limits.verified_rows)
+        return StepShape(False, rows * (limits.drafts + 1), rows, limits.drafts + 1)
+    tokens, padded = round_up(max(tokens, _MIN_MIXED_TOKENS), limits.step_tokens), 1
+    while padded < rows:
+        padded *= _MIXED_ROW_GROWTH
+    return StepShape(False, tokens, min(padded, tokens, limits.slots))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from functools import cached_property
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ from graphsafe.engine.detokenizer import Detokenizer
 from graphsafe.engine.grammars import Guide
 from graphsafe.engine.outputs import CompletionOutput, Delta, Logprob, Logprobs
 from graphsafe.engine.params import SamplingParams
-from graphsafe.engine.plans import Sequence
+from graphsafe.engine.plans import Exit, Looping, Sequence
 from graphsafe.engine.tokenizer import Tokenizer
 from graphsafe.errors import InputError
 
@@ -34,13 +35,14 @@ class Completion(Sequence):
         max_length: int,
         end_tokens: frozenset[int],
         tokenizer: Tokenizer | None,
-        variant: int = 0,
+        variant: Hashable = 0,
         branch_points: tuple[int, ...] = (),
         guide: Guide | None = None,
         scored_from: int = 1,
+        looping: Looping | None = None,
     ) -> None:
         guided = bool(guide or params.logits_processors)
-        super().__init__(list(prompt_ids), max_length, variant, branch_points, guided)
+        super().__init__(list(prompt_ids), max_length, variant, branch_points, guided, looping)
         self.params, self.index, self.seed, self.prompt_length = params, index, seed, len(prompt_ids)
         self.guide = guide
         self.changes: dict[Completion, None] | None = None  # Where an asyncio caller looks for news.
@@ -75,11 +77,13 @@ class Completion(Sequence):
     def fail(self, error: Exception) -> None:
         self.error, self.finish_reason = error, "error"
 
-    def add_token(self, token: int, ranking: Ranking | None) -> None:
+    def add_token(self, token: int, ranking: Ranking | None, left: Exit | None) -> None:
         if self.logprobs is not None and ranking is not None:
             entry = self._entry(token, ranking, self.params.logprobs)
             # Not an append: an interrupt may have left an entry whose token was never added.
             self.logprobs[len(self.token_ids) - self.prompt_length :] = [entry]
+        if looping := self.looping:
+            looping.exits[len(self.token_ids) - self.prompt_length :] = [left.loops if left else looping.most]
         self.token_ids.append(token)
         self.unread -= 1
         self.check_finished()
@@ -126,6 +130,7 @@ class Completion(Sequence):
         delta.completion, delta.finish_reason = self.index, self.finish_reason
         delta.token_ids = self.token_ids[first:]
         delta.logprobs = None if self.logprobs is None else self.logprobs[first - self.prompt_length :]
+        delta.exit_depths = self._exit_depths(first)
         self._streamed_text, self._streamed_tokens = self._streamed_text + len(text), end
         return delta
 
@@ -142,8 +147,18 @@ class Completion(Sequence):
             total = sum(entry[token].logprob for entry, token in zip(self.logprobs, token_ids, strict=True))
         text = detokenizer.text if detokenizer else ""
         return CompletionOutput(
-            self.index, text, token_ids, self.logprobs, total, self.finish_reason, self.stop_reason
+            self.index,
+            text,
+            token_ids,
+            self.logprobs,
+            total,
+            self.finish_reason,
+            self.stop_reason,
+            self._exit_depths(self.prompt_length),
         )
+
+    def _exit_depths(self, first: int) -> list[int] | None:
+        return self.looping.exits[first - self.prompt_length :] if self.looping else None
 
     def _ends_on_token(self) -> bool:
         return self.token_ids[-1] in self._end_tokens and len(self.token_ids) > self.prompt_length

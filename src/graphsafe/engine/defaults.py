@@ -4,8 +4,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from graphsafe.engine.params import NEUTRAL, SamplingParams
+from graphsafe.engine.tokenizer import Tokenizer
 from graphsafe.errors import CheckpointError, InputError, require_integer
 from graphsafe.models.checkpoint import Checkpoint
+
+# Some revisions of these checkpoints do not name the token that ends a turn.
+_END_TOKENS = {"ouro": ("<|im_end|>",), "huginn_raven": ("<|end_text|>", "<|end_turn|>")}
 
 
 @dataclass(frozen=True)
@@ -14,7 +18,7 @@ class Defaults:
     end_tokens: frozenset[int]
 
 
-def read_defaults(checkpoint: Checkpoint, tokenizer_end: int | None) -> Defaults:
+def read_defaults(checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> Defaults:
     # Before generation_config.json existed, these settings lived in config.json.
     settings = checkpoint.generation_config or checkpoint.raw_config
     sampling = {name: settings[name] for name in NEUTRAL if settings.get(name) is not None}
@@ -26,9 +30,12 @@ def read_defaults(checkpoint: Checkpoint, tokenizer_end: int | None) -> Defaults
         sampling = {}  # Old configs list every default, whether or not anyone chose it.
     if settings.get("max_new_tokens") is not None:
         sampling["max_tokens"] = settings["max_new_tokens"]
+    tokenizer_end = tokenizer.backend.eos_token_id if tokenizer else None
     named = [settings.get("eos_token_id"), checkpoint.config.eos_token_id, tokenizer_end]
     if "eos_token_id" not in checkpoint.raw_config and (named[0], named[2]) != (None, None):
         del named[1]  # Only the family's default, which a different tokenizer uses for something else.
+    if tokenizer and checkpoint.family in _END_TOKENS:
+        named += map(tokenizer.backend.get_vocab().get, _END_TOKENS[checkpoint.family])
     ends = [
         token for ids in named for token in (ids if isinstance(ids, list) else [ids]) if token is not None
     ]

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Literal
 
-StepKind = Literal["decode", "prefill", "mixed"]
+StepKind = Literal["decode", "verify", "prefill", "mixed"]
 
 
 def is_decode(start: int, size: int) -> bool:
@@ -11,7 +11,13 @@ def is_decode(start: int, size: int) -> bool:
     return size == 1 and start > 0
 
 
-def step_kind(rows: Iterable[tuple[int, int]]) -> StepKind:
-    """A row is its first position and its size. Prefill and mixed steps share their graphs."""
-    decodes = {is_decode(start, size) for start, size in rows}
-    return "decode" if False not in decodes else "mixed" if True in decodes else "prefill"
+def step_kind(rows: Iterable[tuple[int, int, bool]]) -> StepKind:
+    """A row is its first position, its size, and whether all but its first token are drafts.
+
+    Prefill and mixed steps share their graphs.
+    """
+    found = {(is_decode(start, 1 if tentative else size), tentative) for start, size, tentative in rows}
+    decodes = {decode for decode, _ in found}
+    if False in decodes:
+        return "mixed" if True in decodes else "prefill"
+    return "verify" if (True, True) in found else "decode"

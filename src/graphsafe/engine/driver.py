@@ -34,6 +34,9 @@ class Driver:
 
     @property
     def loop(self) -> Loop:
+        return self.require_open()
+
+    def require_open(self) -> Loop:
         if self._loop is None:
             raise InputError("this LLM has been closed")
         return self._loop

@@ -13,13 +13,14 @@ from typing import NamedTuple
 from torch import Tensor
 
 from graphsafe.engine.completion import Completion
+from graphsafe.engine.plans import Row
 from graphsafe.errors import InputError, brief
 
 _PATIENCE_SECONDS = 0.0007  # The longest that the steps wait for masks that workers are making.
 
 
 class Ready(NamedTuple):
-    completion: Completion
+    row: Row[Completion]
     logits: Tensor  # As the model gave them.
     processed: Tensor
     mask: bytes | None
@@ -27,7 +28,7 @@ class Ready(NamedTuple):
 
 class HeldRows:
     def __init__(self) -> None:
-        self.logits: dict[Completion, Tensor] = {}
+        self.logits: dict[Completion, tuple[Row[Completion], Tensor]] = {}
         self._late: dict[Completion, Future[bytes]] = {}
 
     def take_ready(self, *, idle: bool) -> tuple[list[Ready], list[Completion]]:
@@ -43,12 +44,13 @@ class HeldRows:
             wait(self._late.values(), _PATIENCE_SECONDS, FIRST_COMPLETED)
         for completion, future in self._late.items():
             if future not in known:  # As a view, it would keep its whole step's logits.
-                self.logits[completion] = self.logits[completion].clone()
+                row, logits = self.logits[completion]
+                self.logits[completion] = row, logits.clone()
         return ready, failed
 
     def _sort(self, ready: list[Ready], failed: list[Completion]) -> None:
         self._late = {}
-        for completion, logits in self.logits.items():
+        for completion, (row, logits) in self.logits.items():
             if not completion.held:  # It has ended, or was preempted.
                 continue
             try:
@@ -56,7 +58,7 @@ class HeldRows:
                 if isinstance(mask, Future):
                     self._late[completion] = mask
                 else:
-                    ready.append(Ready(completion, logits, _processed(completion, logits), mask))
+                    ready.append(Ready(row, logits, _processed(completion, logits), mask))
                     completion.held = False
             except Exception as error:  # A user's code may raise anything, and only its request fails.
                 completion.fail(error)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import random
 from collections.abc import Generator, Mapping, Sequence
-from itertools import accumulate
 from typing import Any, Self
 
 import torch
@@ -15,8 +14,11 @@ from graphsafe.engine import placement
 from graphsafe.engine.completion import Completion
 from graphsafe.engine.context import Context, Scope
 from graphsafe.engine.defaults import read_defaults
+from graphsafe.engine.depths import Depths
 from graphsafe.engine.driver import Driver
 from graphsafe.engine.grammars import Grammars
+from graphsafe.engine.limits import Limits
+from graphsafe.engine.loading import Models
 from graphsafe.engine.loop import Loop
 from graphsafe.engine.memory import plan_memory
 from graphsafe.engine.outputs import Delta, EngineStats, RequestOutput
@@ -25,10 +27,19 @@ from graphsafe.engine.progress import progress_bar
 from graphsafe.engine.prompts import as_batch, template_options
 from graphsafe.engine.requests import Reception, Request
 from graphsafe.engine.runner import Runner
-from graphsafe.engine.step import Limits
+from graphsafe.engine.speculative_config import SpeculativeConfig
+from graphsafe.engine.step import DeviceStep
 from graphsafe.engine.tokenizer import Tokenizer
-from graphsafe.errors import InputError, require_choice, require_flag, require_integer, require_number
+from graphsafe.errors import (
+    InputError,
+    require_choice,
+    require_flag,
+    require_integer,
+    require_number,
+)
 from graphsafe.models.checkpoint import Checkpoint
+from graphsafe.models.looped import Looped
+from graphsafe.models.looped_config import MAX_LOOPS
 from graphsafe.runtime import require_streams
 
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -54,6 +65,9 @@ class LLM:
         enable_prefix_caching: bool = True,
         load_format: str = "auto",
         seed: int | None = None,
+        speculative_config: Mapping[str, Any] | None = None,
+        loops: int | None = None,
+        loop_cache: str = "per_depth",
     ) -> None:
         require_choice("graphs", graphs, ("full", "piecewise", "off"))
         require_streams(streams)
@@ -67,31 +81,53 @@ class LLM:
             kv_cache_tokens = require_integer("kv_cache_tokens", kv_cache_tokens, 1, 1 << 30)
         if gpu_memory_utilization is not None:
             require_number("gpu_memory_utilization", gpu_memory_utilization, 0, 1, above_low=True)
+        if loops is not None:
+            loops = require_integer("loops", loops, 1, MAX_LOOPS)
+        shared_plane = require_choice("loop_cache", loop_cache, ("per_depth", "shared")) == "shared"
+        drafting = None if speculative_config is None else SpeculativeConfig(speculative_config)
         seeds = random.Random(None if seed is None else require_integer("seed", seed, -(2**63)))
         self.device, named_dtype = placement.choose_device(device), placement.named_dtype(dtype)
 
         checkpoint = Checkpoint(model)
+        checkpoint.set_loops(loops, shared_plane=shared_plane)
         tokenizer = Tokenizer.load(checkpoint.folder, checkpoint.config)
-        defaults = read_defaults(checkpoint, tokenizer.backend.eos_token_id if tokenizer else None)
+        defaults = read_defaults(checkpoint, tokenizer)
         self.dtype = named_dtype or placement.default_dtype(checkpoint.config, self.device)
-        dummy = load_format == "dummy"
-        outline, weights = checkpoint.build(self.dtype, torch.device("meta"), dummy=dummy)
+        models = Models(
+            checkpoint, drafting.model if drafting else None, self.dtype, dummy=load_format == "dummy"
+        )
+        outline = models.target.model
         self.max_model_len = max_model_len or outline.context_length
         if self.max_model_len > outline.context_length:
             raise InputError(
                 f"max_model_len={max_model_len} exceeds the model's context of {outline.context_length}"
             )
-        recurrent = any(spec.recurrent for spec in outline.state)
-        wanted = Limits(
-            pages_for(kv_cache_tokens or 0), slots, step_tokens, self.max_model_len, shares, recurrent
+        speculation = (
+            drafting.fit(models.target, models.draft, step_tokens, self.device) if drafting else None
         )
-        limits = plan_memory(outline, weights.nbytes, wanted, self.device, gpu_memory_utilization)
-        network, weights = checkpoint.build(self.dtype, self.device, dummy=dummy)
-        with progress_bar("Loading weights", weights.nbytes) as show:
-            for loaded in accumulate(weights.fill()):
-                show(loaded)
-        runner = Runner(network, limits, self.device, graphs=graphs, streams=streams)
-        self._driver = Driver(Loop(runner, limits), threaded=self.device.type == "cpu")
+        wanted = Limits(
+            pages_for(kv_cache_tokens or 0),
+            slots,
+            step_tokens,
+            self.max_model_len,
+            shares=shares
+            and not shared_plane,  # That keeps only the last loop's keys, and a prompt needs all.
+            recurrent=any(spec.recurrent for spec in outline.state),
+            looped=isinstance(outline, Looped),
+            drafts=drafting.drafts if drafting else 0,
+        )
+        limits = plan_memory(models.outlines, wanted, self.device, gpu_memory_utilization)
+        network, draft = models.load(self.device)
+        step = DeviceStep(
+            network,
+            limits,
+            self.device,
+            piecewise=graphs == "piecewise",
+            speculation=speculation,
+            draft=draft,
+        )
+        runner = Runner(step, graphs=graphs, streams=streams)
+        self._driver = Driver(Loop(runner), threaded=self.device.type == "cpu")
         self._reception = Reception(
             tokenizer,
             defaults,
@@ -101,6 +137,7 @@ class LLM:
             seeds,
             Grammars(tokenizer, network.vocab_size, defaults.end_tokens),
             network.variants,
+            Depths.of(network) if isinstance(network, Looped) else None,
         )
 
     def generate(
@@ -130,7 +167,7 @@ class LLM:
         self, prompt: Any, sampling_params: SamplingParams | None = None
     ) -> Generator[Delta, None, None]:
         """Yield one prompt's or conversation's text as it is made. Closing or dropping it frees its pages."""
-        self._open_loop()
+        self._driver.require_open()
         return self._deltas(self._reception.accept(prompt, sampling_params).completions)
 
     def context(self, prompt: Any) -> Context:
@@ -138,14 +175,14 @@ class LLM:
         return self._scope().context(prompt)
 
     def reset_prefix_cache(self) -> None:
-        self._open_loop().forget_prefixes()
+        self._driver.loop.forget_prefixes()
 
     def stats(self) -> EngineStats:
-        return self._open_loop().stats()
+        return self._driver.loop.stats()
 
     def expert_loads(self) -> list[list[int]]:
         """For each layer that has experts, how many tokens each has served. It waits for the device."""
-        return self._open_loop().runner.expert_loads()
+        return self._driver.loop.runner.expert_loads()
 
     def get_tokenizer(self) -> Any:
         """The checkpoint's transformers tokenizer, or None."""
@@ -170,21 +207,18 @@ class LLM:
         self.close()
 
     def _scope(self, max_fan_out: int | None = None) -> Scope:
-        self._open_loop()
+        self._driver.require_open()
         return Scope(self._reception, self._driver, max_fan_out)
-
-    def _open_loop(self) -> Loop:
-        return self._driver.loop
 
     def _results(
         self, prompts: Any, params: Params, *, use_tqdm: bool
     ) -> Generator[RequestOutput, None, None]:
         """Refuses at once, and then yields the results in order, each as soon as it is whole."""
-        self._open_loop()
+        self._driver.require_open()
         return self._outputs(self._reception.accept_all(as_batch(prompts), params), use_tqdm)
 
     def _outputs(self, requests: list[Request], use_tqdm: bool) -> Generator[RequestOutput, None, None]:
-        loop, completions = self._open_loop(), [it for request in requests for it in request.completions]
+        loop, completions = self._driver.loop, [it for request in requests for it in request.completions]
         most_tokens = sum(completion.max_length - completion.prompt_length for completion in completions)
         unused = -loop.generated_tokens  # What ends early counts as done.
         try:
@@ -193,7 +227,7 @@ class LLM:
                 for request in requests:
                     for completion in request.completions:
                         while completion.finish_reason is None:
-                            self._open_loop().advance()
+                            self._driver.loop.advance()
                             show(loop.generated_tokens + unused)
                         unused += completion.max_length - len(completion.token_ids)
                     yield request.output()
@@ -203,9 +237,9 @@ class LLM:
     def _deltas(self, completions: list[Completion]) -> Generator[Delta, None, None]:
         remaining = len(completions)
         try:
-            self._open_loop().submit(completions)
+            self._driver.loop.submit(completions)
             while remaining:
-                for delta in self._open_loop().advance(completions):
+                for delta in self._driver.loop.advance(completions):
                     remaining -= delta.finish_reason is not None
                     yield delta
         finally:

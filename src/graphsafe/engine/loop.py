@@ -11,24 +11,30 @@ from typing import TypeVar, get_args
 from graphsafe.engine.completion import Completion
 from graphsafe.engine.dispatch import StepKind
 from graphsafe.engine.held import HeldRows
+from graphsafe.engine.launched import Launched
+from graphsafe.engine.loop_scheduler import LoopScheduler
 from graphsafe.engine.outputs import Delta, EngineStats, StepCounts
-from graphsafe.engine.runner import Launched, Runner
+from graphsafe.engine.runner import Runner
 from graphsafe.engine.scheduler import Scheduler
-from graphsafe.engine.step import Limits
+from graphsafe.engine.speculation import Speculator
+from graphsafe.models.looped import Looped
 
 Result = TypeVar("Result")
 
 
 class Loop:
-    def __init__(self, runner: Runner, limits: Limits) -> None:
+    def __init__(self, runner: Runner) -> None:
+        model, limits, speculation = runner.step.model, runner.step.limits, runner.step.speculation
         self.runner, self._limits = runner, limits
-        self._scheduler: Scheduler[Completion] = Scheduler(
-            limits.pages,
-            limits.slots,
-            limits.step_tokens,
-            shares=limits.shares,
-            spare_slots=limits.spare_slots,
-        )
+        self._speculator = Speculator(speculation, limits) if speculation else None
+        self._scheduler: Scheduler[Completion]
+        if isinstance(model, Looped):
+            bare, shared = not (model.prelude or model.coda), model.shared_plane
+            self._scheduler = LoopScheduler(
+                limits, self._speculator, loops=model.loops, bare=bare, shared_plane=shared
+            )
+        else:
+            self._scheduler = Scheduler(limits, self._speculator)
         self._unfinished: dict[Completion, None] = {}
         self._in_flight: list[Launched] = []
         self._due: list[Launched] | None = None  # To be read before anything more is planned.
@@ -101,6 +107,8 @@ class Loop:
                 steps_by_kind=by_kind,
                 prefill_tokens=self._counts["prefill_tokens"],
                 generated_tokens=self._counts["generated_tokens"],
+                drafted_tokens=self._speculator.drafted_tokens if self._speculator else 0,
+                accepted_tokens=self._speculator.accepted_tokens if self._speculator else 0,
                 preemptions=scheduler.preemptions,
                 reused_tokens=scheduler.reused_tokens,
                 running=len(scheduler.running),
@@ -139,18 +147,20 @@ class Loop:
         plan = self._scheduler.plan()
         self._due, self._in_flight = self._in_flight, []
         with self.runner.on_device():
-            launched = self.runner.launch(plan)
-        if launched:
-            self._in_flight.append(launched)
+            self._in_flight, replayed = self.runner.launch(plan)
+        for launched in self._in_flight:
             self._held.logits |= launched.held
-            self._steps[plan.kind, launched.replayed] += 1
+        if self._in_flight:
+            self._steps[plan.kind, replayed] += 1
             self._counts["prefill_tokens"] += sum(
-                size for it, start, size, _ in plan.rows if start < len(it.token_ids)
+                1 if row.tentative else row.size
+                for row in plan.rows + plan.verified
+                if row.start < row.sequence.given
             )
 
     def _read(self) -> None:
         due, self._due = self._due or [], None
-        delivered = [completion for it in due for completion in it.deliver()]
+        delivered = [completion for it in due for completion in it.deliver(self._speculator)]
         self._counts["generated_tokens"] += len(delivered)
         self._settle(delivered)
         if self._held.logits:
@@ -179,6 +189,8 @@ class Loop:
         for completion in self._unfinished:
             if completion.guide:
                 completion.guide.restart()
+            if completion.looping:  # An interrupt may have left a depth whose token was never added.
+                del completion.looping.exits[len(completion.token_ids) - completion.prompt_length :]
             if completion.finish_reason is None:
                 completion.check_finished()
             completion.note_change()

@@ -9,9 +9,10 @@ import torch
 
 from graphsafe.cache.allocator import PAGE_TOKENS, pages_for
 from graphsafe.cache.state import state_bytes
-from graphsafe.engine.step import DeviceStep, Limits
+from graphsafe.engine.limits import Limits
+from graphsafe.engine.loading import Outline
+from graphsafe.engine.step import DeviceStep
 from graphsafe.errors import InputError
-from graphsafe.models.model import Model
 
 _MODEST_TOKENS = 65_536
 _GRAPH_RESERVE_BYTES, _RESERVED_FOR_TOKENS = 1 << 30, 2048  # Larger steps get more, in proportion.
@@ -26,7 +27,7 @@ def available_bytes(device: torch.device, utilization: float | None) -> int:
 
 
 def plan_memory(
-    model: Model, weight_bytes: int, wanted: Limits, device: torch.device, utilization: float | None
+    outlines: list[Outline], wanted: Limits, device: torch.device, utilization: float | None
 ) -> Limits:
     """`wanted.slots` is an upper bound. `wanted.pages` is exact, or 0 for a choice.
 
@@ -36,12 +37,14 @@ def plan_memory(
     budget, fills = available_bytes(device, utilization), utilization is not None and device.type == "cuda"
     graph_bytes = _GRAPH_RESERVE_BYTES * max(wanted.step_tokens, _RESERVED_FOR_TOKENS) // _RESERVED_FOR_TOKENS
     graph_bytes *= device.type == "cuda"
-    page_bytes, context = state_bytes(model.state, 1, 0), pages_for(wanted.max_length)
+    specs = [spec for it in outlines for spec in it.model.state]
+    weight_bytes = sum(it.weight_bytes for it in outlines)
+    page_bytes, context = state_bytes(specs, 1, 0), pages_for(wanted.max_length)
 
     def slot_bytes(slots: int) -> int:
         limits = replace(wanted, slots=slots, pages=wanted.pages or context)
-        state = state_bytes(model.state, 0, limits.all_slots + 1)
-        return state + DeviceStep.working_bytes(model.vocab_size, limits)
+        state = state_bytes(specs, 0, limits.all_slots + 1)
+        return state + DeviceStep.working_bytes(outlines[0].model.vocab_size, limits)
 
     room = budget - weight_bytes - graph_bytes - page_bytes * (1 + wanted.pages)  # One page is reserved.
     share = room // (2 if page_bytes and not wanted.pages else 1) // (1 if fills else 2)

@@ -29,6 +29,7 @@ class CompletionOutput:
     cumulative_logprob: float | None
     finish_reason: str | None  # "stop" or "length".
     stop_reason: str | int | None  # The stop string or stop token that ended it, if one did.
+    exit_depths: list[int] | None  # From a looped model: the loops that led to each token.
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class Delta(str):
     token_ids: list[int]
     logprobs: list[Logprobs] | None
     finish_reason: str | None
+    exit_depths: list[int] | None
 
     @property
     def text(self) -> str:
@@ -64,9 +66,11 @@ class EngineStats:
     steps: int
     replayed_steps: int
     decode_steps: int
-    steps_by_kind: dict[str, StepCounts]  # "decode", "prefill" and "mixed".
+    steps_by_kind: dict[str, StepCounts]  # "decode", "verify", "prefill" and "mixed".
     prefill_tokens: int  # Those really computed, again after a preemption included.
     generated_tokens: int
+    drafted_tokens: int
+    accepted_tokens: int
     preemptions: int
     reused_tokens: int  # Prompt tokens that came from the prefix cache.
     running: int

@@ -90,6 +90,10 @@ class SamplingParams:
     include_stop_str_in_output: bool = False
     structured_outputs: StructuredOutputsParams | Mapping[str, Any] | None = None
     logits_processors: Sequence[Callable[..., Any]] | None = None
+    # For looped models.
+    exit_threshold: float | None = None
+    min_loops: int | None = None
+    max_loops: int | None = None
 
     @property
     def constraint(self) -> Constraint | None:
@@ -114,9 +118,13 @@ class SamplingParams:
             ("max_tokens", 1, None),
             ("logprobs", 0, MAX_LOGPROBS),
             ("prompt_logprobs", 0, MAX_LOGPROBS),
+            ("min_loops", 1, None),
+            ("max_loops", 1, None),
         ):
             if (count := getattr(self, name)) is not None:
                 setattr(self, name, require_integer(name, count, least, most))
+        if self.exit_threshold is not None:
+            self.exit_threshold = require_number("exit_threshold", self.exit_threshold, 0, 1e6)
         for name in ("ignore_eos", "skip_special_tokens", "include_stop_str_in_output"):
             require_flag(name, getattr(self, name))
         self.structured_outputs = _checked_structure(self.structured_outputs)

@@ -6,11 +6,12 @@ import hashlib
 import random
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from graphsafe.engine.completion import Completion
 from graphsafe.engine.defaults import Defaults
+from graphsafe.engine.depths import Depths, require_no_loop_options
 from graphsafe.engine.detokenizer import Detokenizer
 from graphsafe.engine.grammars import Grammar, Grammars, Guide
 from graphsafe.engine.outputs import RequestOutput
@@ -43,6 +44,7 @@ class Reception:
     seeds: random.Random  # For requests that bring no seed.
     grammars: Grammars
     variants: Variants
+    depths: Depths | None  # If the model is looped.
 
     def accept_all(self, prompts: list[Any], params: Any) -> list[Request]:
         each = params if isinstance(params, (list, tuple)) else [params] * len(prompts)
@@ -70,6 +72,10 @@ class Reception:
             raise InputError(
                 "stop strings need a tokenizer, and this model has none; use stop_token_ids", field="stop"
             )
+        if self.depths:
+            self.depths.check(params)
+        else:
+            require_no_loop_options(params)
         return params
 
     def read(self, raw_prompt: object) -> Prompt:
@@ -99,6 +105,8 @@ class Reception:
         if grammar is None and (constraint := params.constraint):
             grammar = self.grammars.compile(constraint)
         seed = self.seeds.getrandbits(64) if params.seed is None else _hashed(params.seed, prompt.token_ids)
+        looping = self.depths.looping(params, length) if self.depths else None
+        variant = self.variants.of(length), looping and (looping.most, looping.seed)
         completions = [
             Completion(
                 prompt.token_ids,
@@ -108,10 +116,11 @@ class Reception:
                 max_length=max_length,
                 end_tokens=self.defaults.end_tokens,
                 tokenizer=self.tokenizer,
-                variant=self.variants.of(length),
+                variant=variant,
                 branch_points=branch_points,
                 guide=Guide(grammar, length) if grammar else None,
                 scored_from=scored_from,
+                looping=looping and replace(looping, exits=[]),
             )
             for index in range(params.n)
         ]

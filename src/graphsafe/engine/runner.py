@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -12,63 +12,32 @@ from torch import Tensor
 
 from graphsafe.engine import buckets
 from graphsafe.engine.buckets import StepShape
-from graphsafe.engine.completion import Completion, Ranking
+from graphsafe.engine.completion import Completion
+from graphsafe.engine.dispatch import StepKind
 from graphsafe.engine.held import Ready
+from graphsafe.engine.launched import Launched, Ranked
 from graphsafe.engine.params import MAX_LOGPROBS
-from graphsafe.engine.plans import Plan, Row
+from graphsafe.engine.plans import Plan, Row, Stage, kind_of
 from graphsafe.engine.staging import Stager
-from graphsafe.engine.step import RANKED_AT_ONCE, DeviceStep, Limits
+from graphsafe.engine.step import RANKED_AT_ONCE, DeviceStep
 from graphsafe.engine.transfers import Transfers
-from graphsafe.models.model import Model
 from graphsafe.runtime import Graphed, GraphStats, graphed
 
-_MAX_GRAPHS = 512  # More than there are buckets.
-_Ranked = tuple[Tensor, Tensor]
-
-
-@dataclass
-class Launched:
-    """Device work whose results are on their way to the host."""
-
-    sampled: list[Completion | None]  # By row: whose token it samples.
-    tokens: Tensor
-    replayed: bool = False
-    ranked: _Ranked | None = None
-    prompts: list[tuple[Completion, int, int, _Ranked]] = field(default_factory=list)
-    held: dict[Completion, Tensor] = field(default_factory=dict)  # The logits of guided rows.
-    done: torch.cuda.Event | None = None
-
-    def is_done(self) -> bool:
-        return self.done is None or self.done.query()
-
-    def deliver(self) -> list[Completion]:
-        """Wait for it, hand its tokens to the completions that still want them, and return those."""
-        if self.done is not None:
-            self.done.synchronize()
-        for completion, position, count, ranked in self.prompts:
-            completion.add_prompt_rankings(position, _rankings(ranked)[:count])
-        tokens, rankings, delivered = self.tokens.tolist(), self.ranked and _rankings(self.ranked), []
-        for index, owner in enumerate(self.sampled):
-            if owner is not None and owner.finish_reason is None:
-                owner.add_token(tokens[index], rankings[index] if rankings else None)
-                delivered.append(owner)
-        return delivered
-
-
-def _rankings(ranked: _Ranked) -> list[Ranking]:
-    rows = zip(ranked[0].tolist(), ranked[1].tolist(), strict=True)
-    return [Ranking(logprobs[0], integers[0], logprobs[1:], integers[1:]) for logprobs, integers in rows]
+_MAX_GRAPHS = 2048  # More than there are buckets.
+_ALL_KINDS: tuple[StepKind, ...] = "decode", "verify", "mixed"
+_DRAFTING: dict[str, dict[Stage, tuple[StepKind, ...]]] = {
+    "ngram": {"look_up": ("verify",)},
+    "draft_model": {"follow": ("decode", "mixed"), "propose": ("decode",)},
+    "self": {"propose": ("decode",)},
+}
 
 
 class Runner:
-    def __init__(
-        self, model: Model, limits: Limits, device: torch.device, *, graphs: str, streams: int | str
-    ) -> None:
-        self.step = DeviceStep(model, limits, device, piecewise=graphs == "piecewise")
-        self._limits, self._device = limits, device
-        self._transfers = Transfers(device)
+    def __init__(self, step: DeviceStep, *, graphs: str, streams: int | str) -> None:
+        self.step, self._limits, self._device = step, step.limits, step.device
+        self._transfers = Transfers(step.device)
         self._stager = Stager(self.step, self._transfers)
-        self._run: Callable[[StepShape], Any] = self.step.run
+        self._run: Callable[[Stage, StepShape], Any] = self.step.run
         self._rank: Callable[[int, int], Any] = self.step.rank
         self._sample_held: Callable[[int], Any] = self.step.sample_held
         self._graphed: list[Graphed] = []
@@ -77,8 +46,8 @@ class Runner:
             self._graphed = [graphed(it, **options) for it in (self._run, self._rank, self._sample_held)]
             self._run, self._rank, self._sample_held = self._graphed
         # On a CPU, a rehearsal would cost as much as the step that it prepares.
-        self._rehearses = graphs != "off" and device.type == "cuda"
-        self._rehearsed: set[StepShape] = set()
+        self._rehearses = graphs != "off" and step.device.type == "cuda"
+        self._rehearsed: set[tuple[Stage, StepShape]] = set()
 
     def graph_stats(self) -> GraphStats:
         return sum((function.stats() for function in self._graphed), GraphStats())
@@ -97,12 +66,13 @@ class Runner:
             return
         with self.on_device():
             self.step.held_rows.zero_()
-            for shape in buckets.every_shape(self._limits.step_tokens, self._limits.slots):
+            for stage, shape in self._every_graph():
                 for _ in range(2):  # The second call captures.
-                    self._rehearse(shape)
-                    if shape.decode:
+                    self._rehearse(stage, shape)
+                    if stage == "finish" and shape.decode:
                         self._sample_held(shape.rows)
-                        self._rank(buckets.round_up(shape.rows, len(self.step.targets)), MAX_LOGPROBS)
+                    if stage == "verify" or (stage == "finish" and shape.decode):
+                        self._rank(buckets.round_up(shape.tokens, len(self.step.targets)), MAX_LOGPROBS)
 
     @contextmanager
     def on_device(self) -> Iterator[None]:
@@ -114,58 +84,89 @@ class Runner:
         ):
             yield
 
-    def launch(self, plan: Plan[Completion]) -> Launched | None:
-        self._stager.copy_state(plan)
-        if not plan.rows:
-            return None
-        exact = StepShape(plan.kind == "decode", plan.tokens, len(plan.rows))
-        shape = buckets.pad(exact, self._limits.step_tokens, self._limits.slots)
-        if self._rehearses and shape not in self._rehearsed:
-            self._rehearse(shape)
-        self._stager.write(plan, shape)
-        replays = self._replays()
-        tokens, hidden = self._run(shape)
-        sampled = [it if samples and not it.guided else None for it, _, _, samples in plan.rows]
-        launched = Launched(sampled, self._transfers.download(tokens), self._replays() > replays)
-        if held := {row.sequence: index for index, row in enumerate(plan.rows) if row.sequence.held}:
-            logits = self.step.logits[: len(plan.rows)].clone()
-            launched.held = {completion: logits[index] for completion, index in held.items()}
-        if width := _ranked_width(sampled):
-            launched.ranked = self._rank_logits(tokens, width)
-        if any(row.sequence.prompt_logprobs for row in plan.rows):
-            self._score_prompts(plan, launched, hidden)
-        launched.done = self._transfers.mark()
-        return launched
+    def launch(self, plan: Plan[Completion]) -> tuple[list[Launched], bool]:
+        """What there is to read, and whether every pass was a replay."""
+        self._stager.set_up(plan)
+        launched, replayed = [], True
+        for stage, rows in plan.passes:
+            shape = buckets.pad(kind_of(rows), sum(row.size for row in rows), len(rows), self._limits)
+            if self._rehearses and (stage, shape) not in self._rehearsed:
+                self._rehearse(stage, shape)
+            self._stager.write(stage, rows, shape)
+            replays = self._replays()
+            results = self._run(stage, shape)
+            replayed &= self._replays() > replays
+            if results is not None:
+                launched.append(self._collect(rows, *results, by_token=stage == "verify"))
+            elif stage == "loop":
+                launched.append(self._watch(plan))
+        return launched, replayed
 
     def sample_held(self, ready: list[Ready]) -> Launched:
         rows = buckets.round_up(len(ready), self._limits.slots)
         self._stager.write_held(ready, rows)
         tokens = self._sample_held(rows)
-        launched = Launched([it.completion for it in ready], self._transfers.download(tokens))
-        if width := _ranked_width(launched.sampled):
+        launched = Launched([*enumerate(it.row for it in ready)], self._transfers.download(tokens))
+        if width := _ranked_width(launched):
             torch.stack([it.logits for it in ready], out=self.step.logits[: len(ready)])
             launched.ranked = self._rank_logits(tokens, width)
         launched.done = self._transfers.mark()
         return launched
 
+    def _collect(
+        self, rows: list[Row[Completion]], tokens: Tensor, hidden: Tensor, *, by_token: bool
+    ) -> Launched:
+        firsts = accumulate((row.size for row in rows), initial=0) if by_token else range(len(rows))
+        sampling = [(first, row) for first, row in zip(firsts, rows, strict=False) if row.samples]
+        launched = Launched(
+            [it for it in sampling if not it[1].sequence.guided], self._transfers.download(tokens)
+        )
+        if held := [it for it in sampling if it[1].sequence.guided]:
+            logits = self.step.logits[: held[-1][0] + 1].clone()
+            launched.held = {row.sequence: (row, logits[first]) for first, row in held}
+        if width := _ranked_width(launched):
+            launched.ranked = self._rank_logits(tokens, width)
+        if any(row.sequence.prompt_logprobs for row in rows):
+            self._score_prompts(rows, launched, hidden)
+        launched.done = self._transfers.mark()
+        return launched
+
+    def _watch(self, plan: Plan[Completion]) -> Launched:
+        """Even with nothing to read, its event keeps the host from running more than a loop ahead."""
+        launched = Launched(watched=plan.watched)
+        if plan.watched and self.step.loops:
+            launched.progress = self._transfers.download(self.step.loops.progress)
+        launched.done = self._transfers.mark()
+        return launched
+
+    def _every_graph(self) -> list[tuple[Stage, StepShape]]:
+        """The largest first: the rest then fit in its memory."""
+        kinds: dict[Stage, tuple[StepKind, ...]] = {"finish": ("decode", "mixed"), "verify": ("verify",)}
+        if self.step.loops:
+            kinds |= {"enter": _ALL_KINDS, "loop": _ALL_KINDS}
+        if self.step.speculation:
+            kinds |= _DRAFTING[self.step.speculation.method]
+        every = [(stage, it) for stage in kinds for it in buckets.every_shape(self._limits, *kinds[stage])]
+        return sorted(every, key=lambda it: (-it[1].tokens, it))
+
     def _replays(self) -> int:
         return self._graphed[0].replays if self._graphed else 0
 
-    def _rehearse(self, shape: StepShape) -> None:
+    def _rehearse(self, stage: Stage, shape: StepShape) -> None:
         """Have a new shape observed on padding rows, so that the first real step is already a replay."""
-        self._stager.write_padding()
-        self._run(shape)
-        self._rehearsed.add(shape)
+        self._stager.write_padding(stage)
+        self._run(stage, shape)
+        self._rehearsed.add((stage, shape))
 
-    def _rank_logits(self, targets: Tensor, width: int = MAX_LOGPROBS) -> _Ranked:
-        self.step.targets[: len(targets)] = targets
+    def _rank_logits(self, targets: Tensor, width: int = MAX_LOGPROBS) -> Ranked:
+        torch.clamp(targets, min=0, out=self.step.targets[: len(targets)])
         logprobs, integers = self._rank(buckets.round_up(len(targets), len(self.step.targets)), width)
         return self._transfers.download(logprobs), self._transfers.download(integers)
 
-    def _score_prompts(self, plan: Plan[Completion], launched: Launched, hidden: Tensor) -> None:
+    def _score_prompts(self, rows: list[Row[Completion]], launched: Launched, hidden: Tensor) -> None:
         """A few tokens at a time, in the logits that sampling has finished with."""
         first = 0
-        for row in plan.rows:
+        for row in rows:
             positions, completion = _prompt_positions(row), row.sequence
             for position in positions[::RANKED_AT_ONCE]:
                 targets = completion.token_ids[position : min(position + RANKED_AT_ONCE, positions.stop)]
@@ -178,9 +179,9 @@ class Runner:
             first += row.size
 
 
-def _ranked_width(completions: list[Completion | None]) -> int:
+def _ranked_width(launched: Launched) -> int:
     """How many of the likeliest tokens to find, in a few sizes; 0 if nobody wants logprobs."""
-    wanted = [it.params.logprobs for it in completions if it is not None and it.params.logprobs is not None]
+    wanted = [count for _, row in launched.sampled if (count := row.sequence.params.logprobs) is not None]
     if not wanted:
         return 0
     return MAX_LOGPROBS if max(wanted) <= MAX_LOGPROBS else 1 << (max(wanted) - 1).bit_length()

@@ -13,19 +13,19 @@ from typing import Generic
 
 from graphsafe.cache.allocator import PAGE_TOKENS, pages_for
 from graphsafe.cache.prefix import Match, PrefixCache
+from graphsafe.engine.limits import Limits
 from graphsafe.engine.plans import AnySequence, Plan, Row
 from graphsafe.engine.sharing import Sharing
+from graphsafe.engine.speculation import Speculator
 
 _LOOK_AHEAD = 32  # How many waiting sequences a new one is compared with.
 
 
 class Scheduler(Generic[AnySequence]):
-    def __init__(
-        self, pages: int, slots: int, step_tokens: int, *, shares: bool = True, spare_slots: int = 0
-    ) -> None:
+    def __init__(self, limits: Limits, speculator: Speculator | None = None) -> None:
         self.preemptions = self.reused_tokens = 0
-        self._pages, self._slots, self._step_tokens = pages, slots, step_tokens
-        self._shares, self._spare_slots = shares, spare_slots
+        self._pages, self._slots, self._step_tokens = limits.pages, limits.slots, limits.step_tokens
+        self._shares, self._spare_slots, self._speculator = limits.shares, limits.spare_slots, speculator
         self.start_over([])
 
     def start_over(self, unfinished: list[AnySequence]) -> None:
@@ -36,7 +36,7 @@ class Scheduler(Generic[AnySequence]):
         self.running: OrderedDict[AnySequence, None] = OrderedDict()  # In the order of their admission.
         self.waiting: OrderedDict[AnySequence, None] = OrderedDict.fromkeys(unfinished)
         for sequence in unfinished:
-            sequence.computed = sequence.unread = sequence.slot = 0
+            sequence.computed = sequence.drafted = sequence.unread = sequence.slot = 0
             sequence.pages, sequence.held = [], False
 
     @property
@@ -60,6 +60,15 @@ class Scheduler(Generic[AnySequence]):
         """Its copies must be made even if it has no rows."""
         plan: Plan[AnySequence] = Plan()
         self._sharing.record_prompts(plan.slot_copies)
+        self._fill(plan)
+        return plan
+
+    def _fill(self, plan: Plan[AnySequence]) -> None:
+        self._add_rows(plan)
+        if self._speculator and plan.kind == "decode":
+            self._add_drafts(plan, self._speculator)
+
+    def _add_rows(self, plan: Plan[AnySequence]) -> None:
         for sequence in list(self.running):
             length = len(sequence.token_ids) + sequence.unread
             if plan.tokens == self._step_tokens or not sequence.slot:  # Full, or the rest were preempted.
@@ -75,7 +84,6 @@ class Scheduler(Generic[AnySequence]):
             self._add_row(sequence, length, plan)
         if self.waiting and self.free_slots:
             self._admit(plan)
-        return plan
 
     def _admit(self, plan: Plan[AnySequence]) -> None:
         line, promised_pages = list(islice(self.waiting, self.free_slots + _LOOK_AHEAD)), 0
@@ -103,6 +111,7 @@ class Scheduler(Generic[AnySequence]):
         self.cache.hold(match)
         own = self.cache.take_pages(pages_for(len(sequence.token_ids)) - len(match.shared))
         sequence.slot, sequence.computed = self.cache.take_slot(), match.length
+        sequence.given = len(sequence.token_ids)
         self._extend(sequence, match.shared + own, plan)
         if match.page not in (0, own[0]):  # It may have evicted its own source.
             plan.page_copies.append((match.page, own[0]))
@@ -117,12 +126,36 @@ class Scheduler(Generic[AnySequence]):
         start = sequence.computed
         if (size := length - start) > 1:
             size = self._sharing.row_end(sequence, start + min(size, self._step_tokens - plan.tokens)) - start
-        samples = start + size == length
-        plan.rows.append(Row(sequence, start, size, samples))
         plan.tokens += size
-        sequence.computed += size
-        sequence.unread += samples
-        sequence.held = samples and sequence.guided
+        self._finish(Row(sequence, start, size, start + size == length), plan.rows)
+
+    def _finish(self, row: Row[AnySequence], rows: list[Row[AnySequence]]) -> None:
+        rows.append(row)
+        sequence = row.sequence
+        sequence.computed += row.size
+        sequence.unread += row.size if row.tentative else row.samples
+        sequence.held = row.samples and sequence.guided
+
+    def _add_drafts(self, plan: Plan[AnySequence], speculator: Speculator) -> None:
+        rooms = [speculator.room(row.sequence, row.start) * row.samples for row in plan.rows]
+        able = [row.sequence for row, room in zip(plan.rows, rooms, strict=True) if room]
+        if not speculator.pays(able, len(rooms), len(rooms) - len(able)):
+            return
+        rows = []
+        for row, room in zip(plan.rows, rooms, strict=True):
+            drafts = self._reserve(row.sequence, row.start + 1, room, plan)
+            row.sequence.computed += drafts
+            row.sequence.unread += drafts
+            rows.append(row._replace(size=1 + drafts, tentative=drafts > 0))
+        if tentative := [row for row in rows if row.tentative]:
+            plan.before = speculator.drafting(tentative, self.cache.drafted_pages)
+            plan.rows, plan.verified = [], rows
+
+    def _reserve(self, sequence: AnySequence, length: int, drafts: int, plan: Plan[AnySequence]) -> int:
+        """How many of the drafts after `length` tokens there are pages for. Drafts preempt nobody."""
+        if (missing := min(pages_for(length + drafts) - len(sequence.pages), self.cache.available_pages)) > 0:
+            self._extend(sequence, self.cache.take_pages(missing), plan)
+        return min(drafts, len(sequence.pages) * PAGE_TOKENS - length)
 
     def _extend(self, sequence: AnySequence, pages: list[int], plan: Plan[AnySequence]) -> None:
         plan.new_pages += [(sequence.slot, *entry) for entry in enumerate(pages, len(sequence.pages))]
@@ -140,4 +173,5 @@ class Scheduler(Generic[AnySequence]):
             self.cache.slots.give_back([sequence.slot])
         self.cache.release_pages(sequence.pages)
         sequence.unread -= sequence.held  # That token will never be sampled.
-        sequence.pages, sequence.slot, sequence.computed, sequence.held = [], 0, 0, False
+        sequence.slot = sequence.computed = sequence.drafted = 0
+        sequence.pages, sequence.held = [], False

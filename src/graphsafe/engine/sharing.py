@@ -99,14 +99,16 @@ class Sharing:
             insort(prompt.stops, point)
 
     def _record(self, sequence: Sequence, checkpoints: dict[int, int]) -> None:
-        length = min(sequence.computed, len(sequence.token_ids))
+        length = min(sequence.computed, sequence.shareable)
+        if sequence.adaptive:
+            checkpoints = {min(position, length): 0 for position in checkpoints}
         self._cache.record(sequence.variant, sequence.token_ids, sequence.pages, length, checkpoints)
 
 
 def _common_length(follower: Sequence, leader: Sequence, least: int) -> int:
     """How much of the leader's tokens the follower could reuse, or 0 if that is less than `least`."""
     own, other = follower.token_ids, leader.token_ids
-    most = min(follower.reusable, len(other))
+    most = min(follower.reusable, leader.shareable)
     if most < least or own[least - 1] != other[least - 1] or follower.variant != leader.variant:
         return 0
     common = min(most, next(compress(count(), map(ne, own, other)), most))

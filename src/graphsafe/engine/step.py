@@ -1,49 +1,40 @@
 """What the device does in a step, and the tensors that it keeps from one step to the next."""
 
-from dataclasses import dataclass
+from dataclasses import replace
+from typing import get_args
 
 import torch
 from torch import Tensor
 
-from graphsafe.cache.allocator import pages_for
+from graphsafe.cache.allocator import PAGE_TOKENS
 from graphsafe.cache.state import StateStore
 from graphsafe.engine.buckets import StepShape
+from graphsafe.engine.limits import Limits
+from graphsafe.engine.loop_state import LoopState
+from graphsafe.engine.plans import Stage
+from graphsafe.engine.speculation import Speculation
+from graphsafe.kernels.drafts import accept, look_up
 from graphsafe.kernels.plan import Column, expand_plan
-from graphsafe.kernels.sampling import sample
+from graphsafe.kernels.sampling import sample, sample_ahead
 from graphsafe.layers.batch import Batch
+from graphsafe.models.looped import Looped
 from graphsafe.models.model import Model
 
 RANKED_AT_ONCE = 32  # Rows. Ranking makes temporaries as wide as the vocabulary.
-
-
-@dataclass(frozen=True)
-class Limits:
-    pages: int
-    slots: int
-    step_tokens: int
-    max_length: int
-    shares: bool = False  # Whether prefixes are cached.
-    recurrent: bool = False
-
-    @property
-    def spare_slots(self) -> int:
-        """Checkpoints may use any free slot. These are theirs even while every sequence is running."""
-        return 2 + self.slots // 16 if self.shares and self.recurrent else 0
-
-    @property
-    def all_slots(self) -> int:
-        return self.slots + self.spare_slots
-
-    @property
-    def pages_per_slot(self) -> int:
-        return min(pages_for(self.max_length), self.pages)
 
 
 class DeviceStep:
     """Nothing here is rebound after construction, which is why its graphs can be frozen."""
 
     def __init__(
-        self, model: Model, limits: Limits, device: torch.device, *, piecewise: bool = False
+        self,
+        model: Model,
+        limits: Limits,
+        device: torch.device,
+        *,
+        piecewise: bool = False,
+        speculation: Speculation | None = None,
+        draft: Model | None = None,
     ) -> None:
         def zeros(*shape: int) -> Tensor:
             return torch.zeros(shape, dtype=torch.int32, device=device)
@@ -51,11 +42,14 @@ class DeviceStep:
         def by_token(rows: int, dtype: torch.dtype) -> Tensor:
             return torch.empty(rows, model.vocab_size, dtype=dtype, device=device)
 
-        self.model, self._piecewise = model, piecewise
-        self.store = StateStore(model.state, limits.pages, limits.all_slots, device)
+        self.model, self.limits, self.device, self.speculation = model, limits, device, speculation
+        self._drafter, self._piecewise = draft or model, piecewise
+        specs = [*model.state, *(draft.state if draft else ())]
+        self.store = StateStore(specs, limits.pages, limits.all_slots, device)
         self.state = self.store.tensors
-        self.plan = zeros(limits.slots * len(Column) + limits.step_tokens)  # Rows, then token ids.
-        self.logits = by_token(max(limits.slots, RANKED_AT_ONCE), torch.float32)
+        # Rows, then token ids. With one for each stage, steady decoding never has to change any.
+        self.plans = {it: zeros(limits.slots * len(Column) + limits.step_tokens) for it in get_args(Stage)}
+        self.logits = by_token(_logit_rows(limits), torch.float32)
         self.targets = zeros(len(self.logits))  # The token that `rank` rates in each row of the logits.
         self.hidden = model.empty_hidden(limits.step_tokens)
         self.held_rows = zeros(limits.slots, len(Column))
@@ -63,34 +57,77 @@ class DeviceStep:
         self._mask_bits = torch.tensor([1 << bit for bit in range(8)], dtype=torch.uint8, device=device)
         slots = limits.all_slots + 1
         self.page_table = zeros(slots, limits.pages_per_slot)
-        self.lengths, self.last_tokens = zeros(slots), zeros(slots)
+        self.lengths, self.history = zeros(slots), zeros(slots, limits.history_tokens)
         self.bias, self.occurrences = by_token(slots, torch.float32), by_token(slots, torch.int32)
+        self.loops = LoopState(model, limits, device) if isinstance(model, Looped) else None
 
     @staticmethod
     def working_bytes(vocab_size: int, limits: Limits) -> int:
-        """The size of the page table, and of the tables that are as wide as the vocabulary."""
-        logits = max(limits.slots, RANKED_AT_ONCE) * vocab_size
-        by_slot = (limits.all_slots + 1) * (2 * vocab_size + limits.pages_per_slot)
-        return 4 * (logits + by_slot) + limits.slots * -(-vocab_size // 8)
+        """The size of the tables that are as wide as the vocabulary or as long as the context."""
+        by_slot = 4 * (2 * vocab_size + limits.pages_per_slot + limits.history_tokens)
+        by_slot += limits.looped * limits.pages_per_slot * PAGE_TOKENS
+        masks = limits.slots * -(-vocab_size // 8)
+        return 4 * _logit_rows(limits) * vocab_size + (limits.all_slots + 1) * by_slot + masks
 
-    def run(self, shape: StepShape) -> tuple[Tensor, Tensor]:
-        """Carry out the plan. Returns each row's token, and the hidden states, for prompt logprobs."""
-        words = shape.rows * len(Column)
-        rows, staged_tokens = self.plan[:words].view(shape.rows, -1), self.plan[words : words + shape.tokens]
-        hidden = self.forward(shape, rows, staged_tokens)
-        logits = self.logits[: shape.rows]
-        tokens = sample(logits, rows, self.lengths, self.last_tokens, self.bias, self.occurrences)
-        if not shape.decode:  # As each graph's own output, these would add up to more than all its scratch.
-            hidden = self.hidden[: shape.tokens].copy_(hidden)
+    def run(self, stage: Stage, shape: StepShape) -> tuple[Tensor, Tensor] | None:
+        """Carry out the stage's plan. The last two stages return tokens, and the hidden states."""
+        plan, words = self.plans[stage], shape.rows * len(Column)
+        rows, staged_tokens = plan[:words].view(shape.rows, -1), plan[words : words + shape.tokens]
+        if stage == "look_up" and self.speculation:
+            return look_up(rows, self.lengths, self.history, *self.speculation.lookup)
+        if self.loops:
+            rows = self.loops.ready(stage, rows)
+        expanded = expand_plan(rows, staged_tokens, self.lengths, self.history, stage == "finish")
+        batch = Batch(
+            shape.decode,
+            *expanded,
+            self.page_table,
+            self.state,
+            self._piecewise,
+            longest_row=shape.longest_row,
+        )
+        if self.loops:
+            batch = self.loops.located(batch, rows)
+        if stage == "finish":
+            return self._finish(batch, rows)
+        if stage == "verify":
+            return self._verify(batch, rows)
+        if stage == "enter" and self.loops:
+            self.loops.enter(batch)
+        elif stage == "loop" and self.loops:
+            self.loops.loop(batch, rows)
+        elif stage == "propose":
+            self._sample_ahead(self._drafter, self._drafter.forward(batch), batch, rows, propose=True)
+        else:
+            self._drafter.forward(batch)
+        return None
+
+    def _finish(self, batch: Batch, rows: Tensor) -> tuple[Tensor, Tensor]:
+        hidden, logits = self.model.forward(batch), self.logits[: len(rows)]
+        self.model.write_logits(logits, hidden if batch.decode else hidden.index_select(0, batch.last_tokens))
+        tokens = sample(logits, rows, self.lengths, self.history, self.bias, self.occurrences)
+        if not batch.decode:  # As each graph's own output, these would add up to more than all its scratch.
+            hidden = self.hidden[: len(hidden)].copy_(hidden)
         return tokens, hidden
 
-    def forward(self, shape: StepShape, rows: Tensor, staged_tokens: Tensor) -> Tensor:
-        expanded = expand_plan(rows, staged_tokens, self.lengths, self.last_tokens)
-        batch = Batch(shape.decode, *expanded, self.page_table, self.state, self._piecewise)
+    def _verify(self, batch: Batch, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """Rejected keys and values lie past the new length, where nothing reads before it writes."""
+        batch = replace(batch, commits=[])
         hidden = self.model.forward(batch)
-        last = hidden if shape.decode else hidden.index_select(0, batch.last_tokens)
-        self.model.write_logits(self.logits[: shape.rows], last)
-        return hidden
+        chosen = self._sample_ahead(self.model, hidden, batch, rows, propose=False)
+        tokens, kept = accept(chosen, rows, batch.positions, self.lengths, self.history, self.occurrences)
+        for commit in batch.commits or ():
+            commit(kept)
+        return tokens, hidden
+
+    def _sample_ahead(
+        self, model: Model, hidden: Tensor, batch: Batch, rows: Tensor, *, propose: bool
+    ) -> Tensor:
+        logits = self.logits[: len(hidden)]
+        model.write_logits(logits, hidden)
+        return sample_ahead(
+            logits, rows, batch.owners, batch.positions, self.history, self.bias, self.occurrences, propose
+        )
 
     def sample_held(self, rows: int) -> Tensor:
         """Sample `held_rows` from the logits, among the tokens that their masks allow."""
@@ -100,9 +137,7 @@ class DeviceStep:
         ):
             banned = (mask[:, :, None] & self._mask_bits) == 0
             part.masked_fill_(banned.flatten(1)[:, : part.shape[1]], -torch.inf)
-        return sample(
-            logits, self.held_rows[:rows], self.lengths, self.last_tokens, self.bias, self.occurrences
-        )
+        return sample(logits, self.held_rows[:rows], self.lengths, self.history, self.bias, self.occurrences)
 
     def rank(self, rows: int, width: int) -> tuple[Tensor, Tensor]:
         """Logprobs (the target's, then the best) and integers (the target's rank, then the best tokens)."""
@@ -115,3 +150,7 @@ class DeviceStep:
             logprobs.append(torch.cat([own, best], 1))
             integers.append(torch.cat([(scores > own).sum(1, keepdim=True) + 1, best_tokens], 1))
         return torch.cat(logprobs), torch.cat(integers)
+
+
+def _logit_rows(limits: Limits) -> int:
+    return max(limits.slots, limits.verified_rows * (limits.drafts + 1), RANKED_AT_ONCE)

@@ -8,7 +8,10 @@ from torch.nn import functional
 
 from graphsafe.kernels.registry import operator
 
-_EARLY = ("plane", "page_table", "slots", "positions", "turns", "query_gain", "key_gain", "sinks")
+_EARLY = (
+    "plane", "page_table", "slots", "positions", "row_starts", "turns", "query_gain", "key_gain", "sinks",
+    "depths", "exits",
+)  # fmt: skip
 
 
 @operator(writes=("plane", "arrivals"), early_reads=_EARLY)
@@ -27,6 +30,9 @@ def attend(
     eps: float,
     window: int,
     decode: bool,
+    longest_row: int,
+    depths: Tensor | None,
+    exits: Tensor | None,
 ) -> Tensor:
     """Store each token's key and value, and attend to its sequence up to and including it.
 
@@ -36,8 +42,12 @@ def attend(
     arrivals: zeroed int32 counters for the GPU's use, left zeroed.
     window: how many tokens each one sees, itself included; 0 for all.
     decode: a promise that token i is the only token of row i.
+    longest_row: a promise that no row has more tokens; 0 for none.
+    depths: by token, and equal within a row. With them, `plane` is [2, loops, pages, ...]. A token is stored
+        at its depth, and read at the lesser of the reader's depth and its own `exits[slot, position]`,
+        a uint8 table with an entry for every token that `page_table` can hold.
     """
-    kv_heads, width = plane.shape[3:]
+    kv_heads, width = plane.shape[-2:]
     every = qkv.view(len(qkv), -1, width).to(torch.float32, copy=True)
     heads = every.shape[1] - 2 * kv_heads
     queries_and_keys = every[:, : heads + kv_heads]
@@ -56,7 +66,11 @@ def attend(
         if end > start:
             cached = token_positions[start]
             first = max(0, cached - window + 1) if window else 0
-            seen = _extend(plane, page_table[token_slots[start]], new[:, start:end], first, cached)
+            slot, depth = token_slots[start], None if depths is None else int(depths[start])
+            own = plane if depth is None else plane[:, depth]
+            seen = _extend(own, page_table[slot], new[:, start:end], first, cached)
+            if exits is not None and depth:
+                seen = _with_last_exited(seen, plane, page_table[slot], exits[slot], depth, first)
             results.append(_attend_row(queries[start:end], seen, window, sinks))
     if padding := len(qkv) - sum(map(len, results)):
         results.append(qkv.new_zeros(padding, heads * width))
@@ -76,6 +90,16 @@ def _extend(plane: Tensor, table: Tensor, new: Tensor, first: int, cached: int) 
         changed = (cached - base) // page_tokens
         plane[:, pages[changed:]] = tokens.view(held.shape)[:, changed:]
     return tokens[:, first - base : end - base]
+
+
+def _with_last_exited(
+    seen: Tensor, planes: Tensor, table: Tensor, exits: Tensor, depth: int, first: int
+) -> Tensor:
+    (left,) = (exits[first : first + seen.shape[1]] < depth).nonzero(as_tuple=True)
+    if not len(left):
+        return seen
+    at, page_tokens = first + left, planes.shape[3]
+    return seen.index_copy(1, left, planes[:, exits[at].long(), table[at // page_tokens], at % page_tokens])
 
 
 def _attend_row(queries: Tensor, seen: Tensor, window: int, sinks: Tensor | None) -> Tensor:

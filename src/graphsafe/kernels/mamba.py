@@ -1,7 +1,5 @@
 """The part of a Mamba-2 layer between its projections: a causal convolution, the scan and the gate."""
 
-from itertools import pairwise
-
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -32,6 +30,8 @@ def recur(
     gated: bool,
     dtype: torch.dtype,
     decode: bool,
+    tentative: bool,
+    kept: Tensor | None,
 ) -> Tensor:
     """Advance each row's slot by its tokens, and return [tokens, heads * width], with zeros for padding.
 
@@ -41,7 +41,8 @@ def recur(
     history: [slots, taps, channels], a ring that holds the channels of position p in entry p % taps.
     state: float32 [slots, heads, width, size]. taps: [taps, channels], the oldest first.
     step_bias, log_rate, skip: float32 [heads], which checkpoints call dt_bias, A_log and D.
-    decode: a promise that token i is the only token of row i.
+    decode: a promise that token i is the only token of row i. It goes with neither of the next two.
+    tentative: leave the slots as they are. kept: by row, how many of its tokens count; the rest are padding.
     """
     _, heads, width, size = state.shape
     inner, channels = heads * width, taps.shape[1]
@@ -49,19 +50,23 @@ def recur(
     steps = functional.softplus(raw_steps + step_bias).clamp_(least_step, most_step)
     rates, out = -log_rate.exp(), torch.zeros(len(projected), heads, width, dtype=torch.float32)
     token_slots, token_positions = slots.tolist(), positions.tolist()
-    for start, end in pairwise(row_starts.tolist()):
+    starts = row_starts[:-1]
+    for start, end in zip(
+        starts.tolist(), (row_starts[1:] if kept is None else starts + kept).tolist(), strict=True
+    ):
         if end == start:
             continue
         slot, position = token_slots[start], token_positions[start]
-        mixed = _convolve(inputs[start:end], history[slot], position, taps)
+        ring, carried = (it[slot].clone() if tentative else it[slot] for it in (history, state))
+        mixed = _convolve(inputs[start:end], ring, position, taps)
         mixed = ACTIVATIONS[activation](mixed if tap_bias is None else mixed + tap_bias)
         x, shared = mixed[:, :inner].view(-1, heads, width), mixed[:, inner:].view(end - start, 2, -1, size)
         b, c = shared.repeat_interleave(heads // shared.shape[2], 2).unbind(1)
         if position == 0:
-            state[slot].zero_()
+            carried.zero_()
         parts = (it.transpose(0, 1).split(_CHUNK, 1) for it in (out[start:end], x, b, c, steps[start:end]))
         for result, *chunk in zip(*parts, strict=True):
-            result.copy_(_scan_chunk(state[slot], rates, *chunk))
+            result.copy_(_scan_chunk(carried, rates, *chunk))
         out[start:end].addcmul_(x, skip[:, None])
     y = out.flatten(1)
     return (y * functional.silu(gates.float()) if gated else y).to(dtype)

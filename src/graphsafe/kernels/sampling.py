@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graphsafe.kernels.plan import Column
+from graphsafe.kernels.plan import NO_TOKEN, Column
 from graphsafe.kernels.registry import operator
 
 # `occurrences` holds IN_PROMPT if the prompt has the token, plus GENERATED for each time it was chosen.
@@ -18,31 +18,71 @@ IN_PROMPT, GENERATED = 1, 2
 MIX_FIRST, MIX_SECOND = 0x85EBCA6B, 0xC2B2AE35  # The multipliers of MurmurHash3's finalizer.
 
 
-@operator(writes=("last_tokens", "occurrences"))
+@operator(writes=("history", "occurrences"))
 def sample(
-    logits: Tensor, rows: Tensor, lengths: Tensor, last_tokens: Tensor, bias: Tensor, occurrences: Tensor
+    logits: Tensor, rows: Tensor, lengths: Tensor, history: Tensor, bias: Tensor, occurrences: Tensor
 ) -> Tensor:
-    """The int32 token of each row that samples, which also goes to its slot; 0 for the others.
+    """The int32 token of each row that samples, which also goes to its slot; NO_TOKEN for the others.
 
     logits: float32 [rows, vocabulary]. bias, occurrences: [slots, vocabulary], read only if ADJUSTED.
     """
-    tokens = torch.zeros(len(rows), dtype=torch.int32, device=rows.device)
-    for index, (words, reals) in enumerate(
-        zip(rows.tolist(), rows.view(torch.float32).tolist(), strict=True)
-    ):
-        if not words[Column.SAMPLES]:
-            continue
-        slot, scores = words[Column.SLOT], logits[index]
-        if words[Column.ADJUSTED]:
-            scores = _penalized(scores + bias[slot], occurrences[slot], reals)
-        if reals[Column.TEMPERATURE] > 0:
-            scores = _filtered(scores / reals[Column.TEMPERATURE], words[Column.TOP_K], reals)
-            noise = _gumbel(words[Column.SEED_LOW], words[Column.SEED_HIGH], int(lengths[slot]), len(scores))
-            scores = scores + torch.from_numpy(noise).to(scores.device)
-        tokens[index] = last_tokens[slot] = token = scores.argmax()
-        if words[Column.ADJUSTED]:
-            occurrences[slot, token] += GENERATED
+    tokens = torch.full((len(rows),), NO_TOKEN, dtype=torch.int32, device=rows.device)
+    for index, (words, reals) in enumerate(_read(rows)):
+        if words[Column.SAMPLES]:
+            slot = words[Column.SLOT]
+            position = int(lengths[slot])
+            token = _choose(logits[index], words, reals, position, bias[slot], occurrences[slot])
+            tokens[index] = history[slot, position % history.shape[1]] = token
+            if words[Column.ADJUSTED]:
+                occurrences[slot, token] += GENERATED
     return tokens
+
+
+@operator(writes=("history",))
+def sample_ahead(
+    logits: Tensor,
+    rows: Tensor,
+    owners: Tensor,
+    positions: Tensor,
+    history: Tensor,
+    bias: Tensor,
+    occurrences: Tensor,
+    propose: bool,
+) -> Tensor:
+    """For each token, what `sample` would choose after it if the drafts up to it had been chosen.
+
+    logits: [tokens, vocabulary]. With `propose`, each choice goes to `history`, as the next draft.
+    """
+    tokens, read = torch.full_like(owners, NO_TOKEN), _read(rows)
+    for index, (owner, position) in enumerate(zip(owners.tolist(), (positions + 1).tolist(), strict=True)):
+        words, reals = read[owner]
+        slot, offset = words[Column.SLOT], index - words[Column.FIRST]
+        if not words[Column.SAMPLES] or offset >= words[Column.COUNT]:
+            continue
+        seen = occurrences[slot]
+        if words[Column.ADJUSTED]:
+            drafts = history[slot, position - offset - words[Column.AHEAD] : position]
+            seen = seen + GENERATED * drafts.bincount(minlength=len(seen))
+        tokens[index] = _choose(logits[index], words, reals, position, bias[slot], seen)
+        if propose:
+            history[slot, position] = tokens[index]
+    return tokens
+
+
+def _read(rows: Tensor) -> list[tuple[list[int], list[float]]]:
+    return list(zip(rows.tolist(), rows.view(torch.float32).tolist(), strict=True))
+
+
+def _choose(
+    scores: Tensor, words: list[int], reals: list[float], position: int, bias: Tensor, occurrences: Tensor
+) -> Tensor:
+    if words[Column.ADJUSTED]:
+        scores = _penalized(scores + bias, occurrences, reals)
+    if reals[Column.TEMPERATURE] > 0:
+        scores = _filtered(scores / reals[Column.TEMPERATURE], words[Column.TOP_K], reals)
+        noise = _gumbel(words[Column.SEED_LOW], words[Column.SEED_HIGH], position, len(scores))
+        scores = scores + torch.from_numpy(noise).to(scores.device)
+    return scores.argmax()
 
 
 def _penalized(scores: Tensor, occurrences: Tensor, options: Sequence[float]) -> Tensor:

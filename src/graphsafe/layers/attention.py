@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from graphsafe.cache.state import KVPlane
+from graphsafe.cache.state import KVPlane, LoopPlanes
 from graphsafe.kernels.attention import attend
 from graphsafe.layers.batch import Batch
 from graphsafe.layers.block import Branch
@@ -20,7 +20,7 @@ _attend_between_graphs = eager(attend, borrow=True)
 class Attention(Branch):
     qkv: Linear
     out: Linear
-    plane: KVPlane
+    plane: KVPlane | LoopPlanes
     query_norm: RMSNorm | None = None
     key_norm: RMSNorm | None = None
     window: int | None = None
@@ -30,7 +30,7 @@ class Attention(Branch):
         self._arrivals = torch.zeros(_SPLIT_COUNTERS, dtype=torch.int32, device=self.qkv.weight.device)
 
     @property
-    def state(self) -> tuple[KVPlane]:
+    def state(self) -> tuple[KVPlane | LoopPlanes]:
         return (self.plane,)
 
     def inner(self, stream: Tensor, batch: Batch) -> Tensor:
@@ -49,4 +49,6 @@ class Attention(Branch):
             eps,
             self.window or 0,
             batch.decode,
+            batch.longest_row,
+            *((batch.depths, batch.exits) if isinstance(self.plane, LoopPlanes) else (None, None)),
         )

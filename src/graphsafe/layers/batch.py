@@ -1,6 +1,6 @@
 """The explicit input of a step."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -21,9 +21,18 @@ class Batch:
     positions: Tensor
     slots: Tensor  # By token: its request's index into `page_table` and into state that is kept by slot.
     spans: Tensor  # By token: the length of its sequence when it is first seen, which some RoPEs depend on.
+    owners: Tensor  # By token: the index of its row.
     row_starts: Tensor  # By row: the index of its first token. A last entry holds the total.
     last_tokens: Tensor  # By row: the index of its last token.
     page_table: Tensor
     state: Mapping[StateSpec, Tensor]
     piecewise: bool = False  # Attention runs eagerly, between graphs of the rest.
     turns: Tensor | None = None  # From `Rope.turns`, if the model has one.
+    longest_row: int = 0  # A promise that no row has more tokens; 0 for none.
+    # For a looped model. `locate` and `attend` describe them.
+    cells: Tensor | None = None
+    depths: Tensor | None = None
+    exits: Tensor | None = None
+    # If some tokens are drafts, a recurrence leaves its state alone, and adds a function here. That advances
+    # it later, given how many of each row's tokens are kept.
+    commits: list[Callable[[Tensor], object]] | None = None

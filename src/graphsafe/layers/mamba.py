@@ -1,6 +1,7 @@
 """The Mamba-2 mixer."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -65,7 +66,8 @@ class Mamba(Branch):
 
     def inner(self, stream: Tensor, batch: Batch) -> Tensor:
         settings, projected = self.settings, self.into(stream)
-        y = recur(
+        run = partial(
+            recur,
             projected,
             batch.state[self.history],
             batch.state[self.recurrent],
@@ -83,6 +85,9 @@ class Mamba(Branch):
             self._inner_dtype,
             batch.decode,
         )
+        y = run(batch.commits is not None, None)
+        if batch.commits is not None:
+            batch.commits.append(partial(run, False))
         if self.norm is None:
             return y
         groups = y.unflatten(1, (settings.groups, -1))

@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
-from graphsafe.errors import CheckpointError
-from graphsafe.models.config import parse_config, read_json
+from graphsafe.errors import CheckpointError, InputError
+from graphsafe.models.config import family_of, parse_config, read_json
 from graphsafe.models.families import FAMILIES
+from graphsafe.models.looped_config import LOOPED_FAMILIES
 from graphsafe.models.mamba2 import from_mamba_ssm
 from graphsafe.models.model import Model
 from graphsafe.models.source import Source
@@ -21,9 +22,19 @@ class Checkpoint:
         self._source = Source(model)
         self.folder = self._source.folder
         self.raw_config = from_mamba_ssm(read_json(self.folder / "config.json"))
-        self.config = parse_config(self.raw_config, FAMILIES)
+        self.family = family_of(self.raw_config, FAMILIES)
+        self.config = parse_config(self.raw_config, self.family)
         generation = self.folder / "generation_config.json"
         self.generation_config: dict[str, Any] = read_json(generation) if generation.exists() else {}
+
+    def set_loops(self, loops: int | None, *, shared_plane: bool) -> None:
+        """`loops` replaces the depth that the config gives."""
+        if self.family in LOOPED_FAMILIES:
+            self.config.update({"loops": loops or self.config.loops, "shared_plane": shared_plane})
+        elif loops or shared_plane:
+            raise InputError(
+                f"{'loops' if loops else 'loop_cache'} needs a looped model, and {self.family} is not"
+            )
 
     @cached_property
     def _tensors(self) -> dict[str, torch.Tensor]:
@@ -36,7 +47,7 @@ class Checkpoint:
         """
         weights = Weights(None if dummy else self._tensors, dtype, device)
         try:
-            return FAMILIES[self.config.model_type](self.config, weights), weights
+            return FAMILIES[self.family](self.config, weights), weights
         except torch.OutOfMemoryError:
             placed = f"{weights.nbytes / 2**30:.1f} GiB"
             raise CheckpointError(f"the weights do not fit on {device}: it was full after {placed}") from None

@@ -9,6 +9,7 @@ from transformers import AutoConfig
 
 from graphsafe.errors import CheckpointError, brief
 from graphsafe.models.foreign_options import without_foreign_options
+from graphsafe.models.looped_config import LOOPED_FAMILIES
 
 _SIZES = (
     "vocab_size", "hidden_size", "intermediate_size", "ffn_dim", "num_hidden_layers", "num_attention_heads",
@@ -34,9 +35,8 @@ def _special_float(value: dict[str, Any]) -> Any:
     return float(value["__float__"]) if special else value
 
 
-def parse_config(raw: dict[str, Any], families: Collection[str]) -> Any:
+def parse_config(raw: dict[str, Any], family: str) -> Any:
     settings = {name: value for name, value in raw.items() if name not in ("model_type", "auto_map")}
-    family = _family(raw, families)
     if quantization := raw.get("quantization_config") or raw.get("quantization"):
         method = quantization.get("quant_method", "MLX") if isinstance(quantization, dict) else quantization
         if (family, method) != ("gpt_oss", "mxfp4"):
@@ -49,19 +49,24 @@ def parse_config(raw: dict[str, Any], families: Collection[str]) -> Any:
             raise CheckpointError(f"config.json: {name} must be a positive integer, not {brief(size)}")
     if (raw.get("num_hidden_layers") or 0) > _MAX_LAYERS:
         raise CheckpointError(f"config.json: num_hidden_layers must be at most {_MAX_LAYERS}")
-    settings = without_foreign_options(family, settings)
+    known_as, own = family, dict[str, Any]()
+    if family in LOOPED_FAMILIES:
+        known_as, (settings, own) = "llama", LOOPED_FAMILIES[family](settings)
+    settings = without_foreign_options(family, known_as, settings)
     try:
-        return AutoConfig.for_model(family, **settings)
+        config = AutoConfig.for_model(known_as, **settings)
     except Exception as error:  # Its validators raise types of their own.
         raise CheckpointError(
             f"config.json is not a valid {family} config: {' '.join(str(error).split())}"
         ) from None
+    config.update(own)
+    return config
 
 
-def _family(raw: dict[str, Any], families: Collection[str]) -> str:
+def family_of(raw: dict[str, Any], families: Collection[str]) -> str:
     listed = raw.get("architectures") or []
     classes = [str(name) for name in (listed if isinstance(listed, list) else [listed])]
-    by_class = {name.replace("_", ""): name for name in families}
+    by_class = {name.replace("_", ""): name for name in families} | {"raven": "huginn_raven"}
     stems = [name.removesuffix("ForCausalLM").removesuffix("Model").lower() for name in classes]
     family = raw.get("model_type") or next((by_class.get(stem, stem) for stem in stems), None)
     if not isinstance(family, str) or family not in families:

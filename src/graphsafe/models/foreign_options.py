@@ -54,9 +54,9 @@ _LAYER_KINDS = {"falcon_h1": ("hybrid",), "mamba2": ("linear_attention", "mamba"
 _log = logging.getLogger("graphsafe")
 
 
-def without_foreign_options(family: str, settings: dict[str, Any]) -> dict[str, Any]:
+def without_foreign_options(family: str, known_as: str, settings: dict[str, Any]) -> dict[str, Any]:
     """Refuses those that are known to matter, and warns of those that nobody is known to read."""
-    default = AutoConfig.for_model(family)
+    default = AutoConfig.for_model(known_as)
     for alias, name in default.attribute_map.items():
         if alias in settings and name in settings and settings[alias] != settings[name]:
             raise CheckpointError(f"config.json: {alias} and {name} are one setting, and they differ")

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graphsafe.cache.state import KVPlane
+from graphsafe.cache.state import KVPlane, LoopPlanes
 from graphsafe.errors import CheckpointError
 from graphsafe.layers.attention import Attention
 from graphsafe.layers.block import MLP, Block
@@ -49,6 +49,10 @@ class Parts:
         self.scale(linear, factor)
         return linear
 
+    def plane(self, *, looped: bool) -> KVPlane | LoopPlanes:
+        plane = KVPlane(self.config.num_key_value_heads, head_width_of(self.config), self.weights.dtype)
+        return LoopPlanes(plane, self.config.loops) if looped and not self.config.shared_plane else plane
+
     def attention(
         self,
         at: str,
@@ -62,6 +66,7 @@ class Parts:
         in_factor: float = 1.0,
         key_factor: float = 1.0,
         out_factor: float = 1.0,
+        looped: bool = False,
     ) -> Attention:
         heads, kv_heads = self.config.num_attention_heads, size_of(self.config, "num_key_value_heads")
         if heads % kv_heads:
@@ -73,7 +78,7 @@ class Parts:
         return Attention(
             qkv,
             self.out(f"{at}.o_proj", heads * width, out_bias, out_factor),
-            KVPlane(kv_heads, width, self.weights.dtype),
+            self.plane(looped=looped),
             self.norm(f"{at}.q_norm", width) if head_norms else None,
             self.norm(f"{at}.k_norm", width) if head_norms else None,
             window,

@@ -59,6 +59,9 @@ class Weights:
         if factor != 1:
             self._factors.append((view, factor))
 
+    def scale_if_random(self, view: Tensor, factor: float) -> None:
+        self.scale(view, factor if self._stored is None else 1)
+
     def linear(self, outputs: Mapping[str, int], inputs: int, bias: bool) -> tuple[Tensor, Tensor | None]:
         """The weight and bias of several projections of one input, joined for one kernel to do."""
         return self._stack(outputs, "weight", inputs), self._stack(outputs, "bias") if bias else None
@@ -94,7 +97,7 @@ class Weights:
         for view, factor in self._factors:
             view.mul_(factor)
         extra = (self._stored or {}).keys() - self._wanted.keys() - self._duplicates
-        if unused := sorted(name for name in extra if not name.endswith("inv_freq")):
+        if unused := sorted(name for name in extra if not name.endswith(("inv_freq", "freqs_cis"))):
             _log.warning("config.json has no use for %d stored tensors, such as %r", len(unused), unused[0])
 
     def _stack(self, outputs: Mapping[str, int], suffix: str, *tail: int) -> Tensor:

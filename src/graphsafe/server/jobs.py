@@ -97,6 +97,8 @@ class Job:
             choice["stop_reason"] = completion.stop_reason
         if self.body.return_token_ids:
             choice["token_ids"] = delta.token_ids
+        if delta.exit_depths is not None:
+            choice["exit_depths"] = delta.exit_depths[: len(delta.token_ids)]
         return choice
 
     def _usage(self) -> dict[str, Any]:

@@ -18,6 +18,8 @@ _COUNTERS = {
     "prefill_tokens": "Prompt tokens that were computed.",
     "reused_tokens": "Prompt tokens that came from the prefix cache.",
     "generated_tokens": "Tokens that were generated.",
+    "drafted_tokens": "Drafts that were verified.",
+    "accepted_tokens": "Drafts that were accepted.",
     "preemptions": "Sequences that gave up their pages to an older one.",
 }
 _GRAPH_COUNTERS = {

@@ -11,6 +11,7 @@ from graphsafe.server.bodies import GenerationBody, SamplingBody
 _SAME_NAMES = (
     "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty",
     "logit_bias", "seed", "stop_token_ids", "ignore_eos", "skip_special_tokens", "include_stop_str_in_output",
+    "exit_threshold", "min_loops", "max_loops",
 )  # fmt: skip
 _GUIDED = ("guided_json", "guided_regex", "guided_choice", "guided_grammar")
 

@@ -7,6 +7,7 @@ from graphsafe.kernels.gpu.heads import (
     NO_SCORE,
     absorb,
     cache_offsets,
+    depth_of,
     load_cached,
     load_factors,
     load_heads,
@@ -51,7 +52,7 @@ def _merge_if_last(
         tl.store(arrival, 0)
 
 
-@triton.jit(do_not_specialize=["table_stride"])
+@triton.jit(do_not_specialize=["table_stride", "plane_stride"])
 def attend_one_token(
     out: tl.tensor,
     qkv: tl.tensor,
@@ -61,6 +62,9 @@ def attend_one_token(
     table_stride: tl.tensor,
     slots: tl.tensor,
     positions: tl.tensor,
+    depths: tl.tensor,
+    exits: tl.tensor,
+    plane_stride: tl.tensor,
     turns: tl.tensor,
     query_gain: tl.tensor,
     key_gain: tl.tensor,
@@ -91,11 +95,16 @@ def attend_one_token(
 
     # Earlier steps cached these tokens, so the first block arrives while the projection still runs.
     TOKEN_STRIDE: tl.constexpr = KV_HEADS * WIDTH
-    pages = page_table + tl.load(slots + row).to(tl.int64) * table_stride
-    keys += kv_head * WIDTH
-    values += kv_head * WIDTH
+    table_row, depth = tl.load(slots + row).to(tl.int64) * table_stride, depth_of(depths, row)
+    pages = page_table + table_row
+    if exits is not None:
+        exits += table_row * PAGE
+    keys += depth * plane_stride * TOKEN_STRIDE + kv_head * WIDTH
+    values += depth * plane_stride * TOKEN_STRIDE + kv_head * WIDTH
     seen = first + split * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)
-    old_keys, old_values = load_cached(keys, values, pages, seen, position, TOKEN_STRIDE, PAGE, WIDTH, BLOCK)
+    old_keys, old_values = load_cached(
+        keys, values, pages, seen, position, exits, depth, plane_stride, TOKEN_STRIDE, PAGE, WIDTH, BLOCK
+    )
     new_at = cache_offsets(pages, position, split == 0, TOKEN_STRIDE, PAGE)
     query_factors = load_factors(turns, row, query_gain, WIDTH, BLOCK)
     key_factors = load_factors(turns, row, key_gain, WIDTH, BLOCK)
@@ -130,7 +139,7 @@ def attend_one_token(
     for start in range(first + (split + SPLITS) * BLOCK_TOKENS, position, SPLITS * BLOCK_TOKENS):
         seen = start + tl.arange(0, BLOCK_TOKENS)
         far_keys, far_values = load_cached(
-            keys, values, pages, seen, position, TOKEN_STRIDE, PAGE, WIDTH, BLOCK
+            keys, values, pages, seen, position, exits, depth, plane_stride, TOKEN_STRIDE, PAGE, WIDTH, BLOCK
         )
         visible = (seen < position)[None, :]
         top, total, weighted = absorb(queries, far_keys, far_values, visible, top, total, weighted, SCALE)

@@ -7,7 +7,7 @@ from torch import Tensor
 from graphsafe.kernels.gpu.expert_groups import add_shares, multiply_groups
 from graphsafe.kernels.gpu.expert_vectors import experts_down, experts_up
 from graphsafe.kernels.gpu.launch import MIN_DOT, dependent
-from graphsafe.kernels.gpu.linear import normed
+from graphsafe.kernels.gpu.norms import normed
 from graphsafe.kernels.gpu.routing import choose_experts, sort_pairs
 
 _Matrix = tuple[Tensor, Tensor | None, Tensor | None]  # Weight, scales and bias.

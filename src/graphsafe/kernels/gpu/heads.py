@@ -42,13 +42,28 @@ def load_heads(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """Consecutive heads in float32: normed unless EPS is None, then times their factors if they have any."""
-    heads, channels = tl.arange(0, BLOCK_HEADS)[:, None], tl.arange(0, BLOCK)[None, :]
-    live = (heads < HEADS) & (channels < WIDTH)
-    x = tl.load(first + heads * WIDTH + channels, mask=live, other=0.0).to(tl.float32)
+    """`load_lanes` of consecutive heads."""
+    heads = tl.arange(0, BLOCK_HEADS)[:, None]
+    return load_lanes(first + heads * WIDTH, heads < HEADS, factors, EPS, TURNED, WIDTH, BLOCK)
+
+
+@triton.jit
+def load_lanes(
+    heads: tl.tensor,
+    real: tl.tensor,
+    factors: tl.tuple,
+    EPS: tl.constexpr,
+    TURNED: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
+    """The heads at a column of addresses, in float32: normed unless EPS is None, then times any factors."""
+    channels = tl.arange(0, BLOCK)[None, :]
+    live = real & (channels < WIDTH)
+    x = tl.load(heads + channels, mask=live, other=0.0).to(tl.float32)
     y = x if factors is None else x * factors[0]
     if TURNED:
-        partner = tl.load(first + heads * WIDTH + _partners(WIDTH, BLOCK), mask=live, other=0.0)
+        partner = tl.load(heads + _partners(WIDTH, BLOCK), mask=live, other=0.0)
         y += partner.to(tl.float32) * factors[1]
     if EPS is not None:
         y *= tl.rsqrt(tl.sum(x * x, 1) / WIDTH + EPS)[:, None]
@@ -72,20 +87,35 @@ def cache_offsets(
 
 
 @triton.jit
+def depth_of(depths: tl.tensor, token: tl.tensor) -> tl.tensor:
+    return 0 if depths is None else tl.load(depths + token).to(tl.int64)
+
+
+@triton.jit
 def load_cached(
     keys: tl.tensor,
     values: tl.tensor,
     pages: tl.tensor,
     positions: tl.tensor,
     end: tl.tensor,
+    exits: tl.tensor,
+    depth: tl.tensor,
+    plane_stride: tl.tensor,
     TOKEN_STRIDE: tl.constexpr,
     PAGE: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """One head's keys and values. Those from `end` on are zeros, whatever the pages hold."""
+    """One head's keys and values. Those from `end` on are zeros, whatever the pages hold.
+
+    With `exits`, the pointers are at plane `depth`, and a token that left earlier is read where it left.
+    """
     channels = tl.arange(0, BLOCK)[None, :]
-    at = cache_offsets(pages, positions, positions < end, TOKEN_STRIDE, PAGE)[:, None] + channels
+    tokens = cache_offsets(pages, positions, positions < end, TOKEN_STRIDE, PAGE)
+    if exits is not None:
+        last = tl.load(exits + positions, mask=positions < end, other=0).to(tl.int64)
+        tokens += tl.minimum(last - depth, 0) * plane_stride * TOKEN_STRIDE
+    at = tokens[:, None] + channels
     live = (positions < end)[:, None] & (channels < WIDTH)
     return tl.load(keys + at, mask=live, other=0.0), tl.load(values + at, mask=live, other=0.0)
 

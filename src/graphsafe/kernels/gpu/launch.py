@@ -26,6 +26,10 @@ def processors(device: torch.device) -> int:
     return _properties(device).multi_processor_count if device.type == "cuda" else _INTERPRETED_PROCESSORS
 
 
+def shared_memory(device: torch.device) -> int:
+    return getattr(_properties(device), "shared_memory_per_block_optin", 0) if device.type == "cuda" else 0
+
+
 def has_dependent_launch(device: torch.device) -> bool:
     allowed = os.environ.get("GRAPHSAFE_DEPENDENT_LAUNCH") != "0"
     return allowed and device.type == "cuda" and not torch.version.hip and _properties(device).major >= 9
@@ -40,6 +44,15 @@ def dependent(device: torch.device) -> dict[str, bool]:
 def let_next_start(DEPENDENT: tl.constexpr) -> None:
     if DEPENDENT:
         gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(lines: tl.tensor, DEPENDENT: tl.constexpr) -> None:
+    """Bring these addresses to the L2 cache during the wait, for a loop that may start only after it."""
+    if DEPENDENT:
+        tl.inline_asm_elementwise(
+            "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [lines], tl.int32, is_pure=False, pack=1
+        )
 
 
 @triton.jit

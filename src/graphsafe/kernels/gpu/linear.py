@@ -1,4 +1,4 @@
-"""`project`: one fused matrix-vector kernel for a single row, cuBLAS between two small kernels for more."""
+"""`project`: one fused kernel for a single row, two for a few, and cuBLAS between two small ones for more."""
 
 import torch
 import triton
@@ -6,7 +6,9 @@ import triton.language as tl
 from torch import Tensor
 
 from graphsafe.kernels.gpu.activations import activate
+from graphsafe.kernels.gpu.few_rows import project_few_rows, suits_few_rows
 from graphsafe.kernels.gpu.launch import dependent, let_next_start, wait_for_previous
+from graphsafe.kernels.gpu.norms import normed
 
 # The weights that one program holds in registers while it waits. Small matrices need more programs.
 _TILE_BYTES, _SMALL_TILE_BYTES = 32 << 10, 16 << 10
@@ -78,26 +80,6 @@ def _matrix_vector(
 
 
 @triton.jit
-def _rms_norm(
-    out: tl.tensor,
-    x: tl.tensor,
-    gain: tl.tensor,
-    EPS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
-    DEPENDENT: tl.constexpr,
-) -> None:
-    let_next_start(DEPENDENT)
-    columns = tl.arange(0, BLOCK)
-    live = columns < WIDTH
-    at = tl.program_id(0).to(tl.int64) * WIDTH + columns
-    gains = tl.load(gain + columns, mask=live, other=0.0).to(tl.float32)
-    wait_for_previous(DEPENDENT)
-    row = tl.load(x + at, mask=live, other=0.0).to(tl.float32)
-    tl.store(out + at, row * tl.rsqrt(tl.sum(row * row) / WIDTH + EPS) * gains, mask=live)
-
-
-@triton.jit
 def _finish(
     out: tl.tensor,
     product: tl.tensor,
@@ -127,15 +109,6 @@ def _finish(
     if ACCUMULATE:
         y += tl.load(out + row * OUTPUTS + columns, mask=live, other=0.0).to(tl.float32)
     tl.store(out + row * OUTPUTS + columns, y, mask=live)
-
-
-def normed(x: Tensor, gain: Tensor, eps: float) -> Tensor:
-    (rows, width), out = x.shape, torch.empty_like(x, dtype=gain.dtype)
-    block = triton.next_power_of_2(width)
-    _rms_norm[(rows,)](
-        out, x, gain, eps, width, block, num_warps=4 if block <= 4096 else 8, **dependent(x.device)
-    )
-    return out
 
 
 def project(
@@ -174,7 +147,9 @@ def project(
     if gain is not None:
         x = normed(x, gain, eps)
     widens = out.dtype != x.dtype
-    if gated or activation != "none" or (bias is not None) + accumulate + widens > 1:
+    if suits_few_rows(x, weight):
+        project_few_rows(out, x, weight, bias, epilogue)
+    elif gated or activation != "none" or (bias is not None) + accumulate + widens > 1:
         product = torch.mm(x, weight.T, out.dtype) if widens else x @ weight.T
         grid = (rows, triton.cdiv(outputs, _ACTIVATION_BLOCK))
         _finish[grid](out, product, bias, outputs, _ACTIVATION_BLOCK, **epilogue, **launch)

@@ -33,6 +33,8 @@ def recur(
     gated: bool,
     dtype: torch.dtype,
     decode: bool,
+    tentative: bool,
+    kept: Tensor | None,
 ) -> Tensor:
     (_, heads, width, size), (tokens, stride) = state.shape, projected.shape
     rows, inner, channels = len(row_starts) - 1, heads * width, taps.shape[1]
@@ -54,15 +56,16 @@ def recur(
 
     out, mixed = projected.new_zeros(tokens, inner, dtype=dtype), projected.new_empty(tokens, channels)
     convolve_tiles[most_tiles(tokens, rows, _CONV_TOKENS), triton.cdiv(channels, _CONV_CHANNELS)](
-        mixed, projected[:, inner:], history, slots, positions, row_starts, rows, taps, tap_bias,
-        **conv, **launch, STRIDE=stride, CHANNELS=channels, TILE_TOKENS=_CONV_TOKENS, BLOCK=_CONV_CHANNELS,
+        mixed, projected[:, inner:], history, slots, positions, row_starts, rows, kept, taps, tap_bias,
+        tentative, **conv, **launch, STRIDE=stride, CHANNELS=channels, TILE_TOKENS=_CONV_TOKENS,
+        BLOCK=_CONV_CHANNELS,
     )  # fmt: skip
     few = rows * heads < processors(projected.device)  # Then each head is cut finer, to fill the device.
     widest = MIN_DOT if few else min(triton.next_power_of_2(width), _SCAN_VALUES // block_size)
     block_width = max(MIN_DOT, widest)
     chunk = min(_MAX_CHUNK, _CHUNK_VALUES // block_size) if projected.dtype == torch.bfloat16 else MIN_DOT
     scan_rows[heads * triton.cdiv(width, block_width), rows](
-        out, projected, mixed, state, slots, positions, row_starts, *by_head,
+        out, projected, mixed, state, slots, positions, row_starts, kept, *by_head, tentative,
         **ssm, **launch, BLOCK_WIDTH=block_width, CHUNK=chunk, num_stages=_SCAN_STAGES,
     )  # fmt: skip
     return out

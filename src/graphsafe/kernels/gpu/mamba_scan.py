@@ -17,8 +17,10 @@ def convolve_tiles(
     positions: tl.tensor,
     row_starts: tl.tensor,
     rows: tl.tensor,
+    kept: tl.tensor,
     taps: tl.tensor,
     tap_bias: tl.tensor,
+    TENTATIVE: tl.constexpr,
     TAPS: tl.constexpr,
     ACTIVATION: tl.constexpr,
     STRIDE: tl.constexpr,
@@ -31,7 +33,9 @@ def convolve_tiles(
     tl.static_assert(TAPS <= TILE_TOKENS)
     let_next_start(DEPENDENT)
     wait_for_previous(DEPENDENT)
-    first_token, row_start, row_end = find_tile(row_starts, rows, tl.program_id(0), TILE_TOKENS)
+    first_token, row, row_start, row_end = find_tile(row_starts, rows, tl.program_id(0), TILE_TOKENS)
+    if kept is not None:
+        row_end = row_start + tl.load(kept + row)
     if first_token >= row_end:
         return
 
@@ -58,12 +62,12 @@ def convolve_tiles(
         mask=live,
     )
 
-    if first_token == row_start:
+    if (first_token == row_start) & (not TENTATIVE):
         tl.debug_barrier()  # Every warp has read the ring.
         last = count - 1 - lanes
-        kept = (lanes < TAPS - 1) & (last >= 0) & wide
-        tail = tl.load(inputs + last.to(tl.int64) * STRIDE, mask=kept)
-        tl.store(ring + (first_position + last) % TAPS * CHANNELS, tail, mask=kept)
+        stays = (lanes < TAPS - 1) & (last >= 0) & wide
+        tail = tl.load(inputs + last.to(tl.int64) * STRIDE, mask=stays)
+        tl.store(ring + (first_position + last) % TAPS * CHANNELS, tail, mask=stays)
 
 
 @triton.jit
@@ -85,11 +89,13 @@ def scan_rows(
     slots: tl.tensor,
     positions: tl.tensor,
     row_starts: tl.tensor,
+    kept: tl.tensor,
     step_bias: tl.tensor,
     log_rate: tl.tensor,
     skip: tl.tensor,
     LEAST_STEP: tl.constexpr,
     MOST_STEP: tl.constexpr,
+    TENTATIVE: tl.constexpr,
     HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
     SIZE: tl.constexpr,
@@ -110,6 +116,8 @@ def scan_rows(
     DTYPE: tl.constexpr = mixed.dtype.element_ty
     head, row = tl.program_id(0) // PARTS, tl.program_id(1)
     row_start, row_end = tl.load(row_starts + row), tl.load(row_starts + row + 1)
+    if kept is not None:
+        row_end = row_start + tl.load(kept + row)
     if row_start == row_end:
         return
 
@@ -147,4 +155,5 @@ def scan_rows(
         tl.store(out + tokens[:, None] * INNER + x_at, y, mask=x_live)
         lasting = x.to(tl.float32) * (steps * tl.exp(whole - faded))[:, None]
         carried = _dot(tl.trans(b), lasting, carried * tl.exp(whole), DTYPE)
-    tl.store(tile, carried, mask=tile_live)
+    if not TENTATIVE:
+        tl.store(tile, carried, mask=tile_live)

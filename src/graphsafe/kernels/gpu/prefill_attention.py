@@ -7,6 +7,7 @@ from graphsafe.kernels.gpu.heads import (
     NO_SCORE,
     absorb,
     cache_offsets,
+    depth_of,
     load_cached,
     load_factors,
     load_heads,
@@ -16,7 +17,7 @@ from graphsafe.kernels.gpu.launch import let_next_start, wait_for_previous
 from graphsafe.kernels.gpu.tiles import find_tile
 
 
-@triton.jit(do_not_specialize=["table_stride"])
+@triton.jit(do_not_specialize=["table_stride", "plane_stride"])
 def store_tokens(
     out: tl.tensor,
     qkv: tl.tensor,
@@ -26,6 +27,9 @@ def store_tokens(
     table_stride: tl.tensor,
     slots: tl.tensor,
     positions: tl.tensor,
+    depths: tl.tensor,
+    exits: tl.tensor,
+    plane_stride: tl.tensor,
     turns: tl.tensor,
     query_gain: tl.tensor,
     key_gain: tl.tensor,
@@ -46,6 +50,7 @@ def store_tokens(
     position = tl.load(positions + index)
     pages = page_table + tl.load(slots + index).to(tl.int64) * table_stride
     at = cache_offsets(pages, position, position >= 0, TOKEN_STRIDE, PAGE)
+    at += depth_of(depths, index) * plane_stride * TOKEN_STRIDE
     query_factors = load_factors(turns, index, query_gain, WIDTH, BLOCK)
     key_factors = load_factors(turns, index, key_gain, WIDTH, BLOCK)
     wait_for_previous(DEPENDENT)
@@ -65,7 +70,7 @@ def store_tokens(
     tl.store(values + at + kv_heads * WIDTH + channels, value, mask=kv_live)
 
 
-@triton.jit(do_not_specialize=["table_stride", "rows"])
+@triton.jit(do_not_specialize=["table_stride", "plane_stride", "rows"])
 def attend_tiles(
     out: tl.tensor,
     keys: tl.tensor,
@@ -74,6 +79,9 @@ def attend_tiles(
     table_stride: tl.tensor,
     slots: tl.tensor,
     positions: tl.tensor,
+    depths: tl.tensor,
+    exits: tl.tensor,
+    plane_stride: tl.tensor,
     row_starts: tl.tensor,
     rows: tl.tensor,
     sinks: tl.tensor,
@@ -95,13 +103,16 @@ def attend_tiles(
     TILE_TOKENS: tl.constexpr = BLOCK_QUERIES // GROUP
     # Later tiles see more keys, so they go first.
     kv_head, tile = tl.program_id(0) % KV_HEADS, (tl.num_programs(0) - 1 - tl.program_id(0)) // KV_HEADS
-    first_token, _, row_end = find_tile(row_starts, rows, tile, TILE_TOKENS)
+    first_token, _, _, row_end = find_tile(row_starts, rows, tile, TILE_TOKENS)
     if first_token >= row_end:
         return
 
     count = tl.minimum(row_end - first_token, TILE_TOKENS)
     first_position = tl.load(positions + first_token)
-    pages = page_table + tl.load(slots + first_token).to(tl.int64) * table_stride
+    table_row, depth = tl.load(slots + first_token).to(tl.int64) * table_stride, depth_of(depths, first_token)
+    pages = page_table + table_row
+    if exits is not None:
+        exits += table_row * PAGE
     lanes, channels = tl.arange(0, BLOCK_QUERIES), tl.arange(0, BLOCK)[None, :]
     heads = (first_token + lanes // GROUP).to(tl.int64) * KV_HEADS * GROUP + kv_head * GROUP + lanes % GROUP
     at = out + heads[:, None] * WIDTH + channels
@@ -109,8 +120,8 @@ def attend_tiles(
     queries = tl.load(at, mask=live, other=0.0)
     own_positions = (first_position + tl.minimum(lanes // GROUP, count - 1))[:, None]
 
-    keys += kv_head * WIDTH
-    values += kv_head * WIDTH
+    keys += depth * plane_stride * TOKEN_STRIDE + kv_head * WIDTH
+    values += depth * plane_stride * TOKEN_STRIDE + kv_head * WIDTH
     top = tl.full([BLOCK_QUERIES], NO_SCORE, tl.float32)
     total = tl.zeros([BLOCK_QUERIES], tl.float32)
     if sinks is not None:
@@ -120,7 +131,9 @@ def attend_tiles(
     end = first_position + count
     for start in range(first, end, BLOCK_TOKENS):
         seen = start + tl.arange(0, BLOCK_TOKENS)
-        some_keys, some_values = load_cached(keys, values, pages, seen, end, TOKEN_STRIDE, PAGE, WIDTH, BLOCK)
+        some_keys, some_values = load_cached(
+            keys, values, pages, seen, end, exits, depth, plane_stride, TOKEN_STRIDE, PAGE, WIDTH, BLOCK
+        )
         visible = seen[None, :] <= own_positions
         if WINDOW:
             visible &= seen[None, :] > own_positions - WINDOW

@@ -11,12 +11,10 @@ from torch import Tensor
 
 from graphsafe.kernels import sampling
 from graphsafe.kernels.gpu.launch import dependent, let_next_start, wait_for_previous
-from graphsafe.kernels.gpu.plan import SLOT, WORDS
+from graphsafe.kernels.gpu.plan import ADJUSTED, AHEAD, COUNT, FIRST, NO_TOKEN, SAMPLES, SLOT, WORDS
 from graphsafe.kernels.plan import Column
 
-_SAMPLES = tl.constexpr(Column.SAMPLES.value)
 _TOP_K = tl.constexpr(Column.TOP_K.value)
-_ADJUSTED = tl.constexpr(Column.ADJUSTED.value)
 _SEED_LOW = tl.constexpr(Column.SEED_LOW.value)
 _SEED_HIGH = tl.constexpr(Column.SEED_HIGH.value)
 _TEMPERATURE = tl.constexpr(Column.TEMPERATURE.value)
@@ -59,12 +57,14 @@ def _gumbel(row: tl.tensor, position: tl.tensor, tokens: tl.tensor) -> tl.tensor
 @triton.jit
 def _scores(source: tl.tensor, tokens: tl.tensor, VOCABULARY: tl.constexpr) -> tl.tensor:
     """Logits after bias, penalties and temperature; `_NOTHING` for NaN and past the end."""
-    logits, row, bias, occurrences = source
+    logits, row, bias, occurrences, next_place, drafts = source
     live = tokens < VOCABULARY
     scores = tl.load(logits + tokens, mask=live, other=_NOTHING)
-    if tl.load(row + _ADJUSTED) != 0:
+    if tl.load(row + ADJUSTED) != 0:
         scores += tl.load(bias + tokens, mask=live, other=0.0)
         seen = tl.load(occurrences + tokens, mask=live, other=0)
+        for back in range(drafts):
+            seen += tl.where(tokens == tl.load(next_place - 1 - back), _GENERATED, 0)
         repetition, generated = _real(row + _REPETITION), (seen // _GENERATED).to(tl.float32)
         scores = tl.where(seen > 0, tl.where(scores > 0, scores / repetition, scores * repetition), scores)
         scores -= _real(row + _FREQUENCY) * generated + _real(row + _PRESENCE) * tl.minimum(generated, 1.0)
@@ -75,18 +75,42 @@ def _scores(source: tl.tensor, tokens: tl.tensor, VOCABULARY: tl.constexpr) -> t
 
 @triton.jit
 def _source(
-    logits: tl.tensor, rows: tl.tensor, bias: tl.tensor, occurrences: tl.tensor, VOCABULARY: tl.constexpr
-) -> tl.tensor:
-    index = tl.program_id(0).to(tl.int64)
-    own = tl.load(rows + index * WORDS + SLOT).to(tl.int64) * VOCABULARY
-    return logits + index * VOCABULARY, rows + index * WORDS, bias + own, occurrences + own
+    logits: tl.tensor,
+    rows: tl.tensor,
+    owners: tl.tensor,
+    places: tl.tensor,
+    history: tl.tensor,
+    width: tl.tensor,
+    bias: tl.tensor,
+    occurrences: tl.tensor,
+    VOCABULARY: tl.constexpr,
+) -> tuple[tl.tuple, tl.tensor, tl.tensor]:
+    """What `_scores` needs for this program's logits, the next position, and whether to sample at all.
+
+    `places` are the positions by token if there are `owners`, and else the lengths by slot.
+    """
+    index = tl.program_id(0)
+    row = rows + (index if owners is None else tl.load(owners + index)) * WORDS
+    slot, samples = tl.load(row + SLOT).to(tl.int64), tl.load(row + SAMPLES) != 0
+    if owners is None:
+        position, drafts = tl.load(places + slot), 0
+    else:
+        offset = index - tl.load(row + FIRST)
+        position, drafts = tl.load(places + index) + 1, offset + tl.load(row + AHEAD)
+        samples &= offset < tl.load(row + COUNT)
+    own, next_place = slot * VOCABULARY, history + slot * width + position % width
+    source = logits + index.to(tl.int64) * VOCABULARY, row, bias + own, occurrences + own, next_place, drafts
+    return source, position, samples
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["width"])
 def _scan_chunks(
     logits: tl.tensor,
     rows: tl.tensor,
-    lengths: tl.tensor,
+    owners: tl.tensor,
+    places: tl.tensor,
+    history: tl.tensor,
+    width: tl.tensor,
     bias: tl.tensor,
     occurrences: tl.tensor,
     summaries: tl.tensor,
@@ -98,9 +122,11 @@ def _scan_chunks(
     """For each chunk: its noisy maximum, that token, its highest score and its lowest finite one."""
     let_next_start(DEPENDENT)
     wait_for_previous(DEPENDENT)
-    source = _source(logits, rows, bias, occurrences, VOCABULARY)
+    source, position, samples = _source(
+        logits, rows, owners, places, history, width, bias, occurrences, VOCABULARY
+    )
     row, chunk = source[1], tl.program_id(1)
-    if tl.load(row + _SAMPLES) == 0:
+    if not samples:
         return
     summary = summaries + tl.program_id(0) * 4 * CHUNKS + chunk
     tokens = chunk * CHUNK + tl.arange(0, CHUNK)
@@ -108,7 +134,7 @@ def _scan_chunks(
     if _real(row + _TEMPERATURE) > 0:
         tl.store(summary + 2 * CHUNKS, tl.max(scores))
         tl.store(summary + 3 * CHUNKS, tl.min(tl.where(scores > _NOTHING, scores, float("inf"))))
-        scores += _gumbel(row, tl.load(lengths + tl.load(row + SLOT)), tokens)
+        scores += _gumbel(row, position, tokens)
     best, at = tl.max(scores, 0, return_indices=True)
     tl.store(summary, best)
     tl.store(summary + CHUNKS, (chunk * CHUNK + at).to(tl.float32, bitcast=True))
@@ -180,16 +206,19 @@ def _score_of(source: tl.tensor, token: tl.tensor, VOCABULARY: tl.constexpr) -> 
     return tl.max(_scores(source, token + tl.arange(0, 1), VOCABULARY))
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["width"])
 def _choose(
     logits: tl.tensor,
     rows: tl.tensor,
-    lengths: tl.tensor,
+    owners: tl.tensor,
+    places: tl.tensor,
+    history: tl.tensor,
+    width: tl.tensor,
     bias: tl.tensor,
     occurrences: tl.tensor,
     summaries: tl.tensor,
-    last_tokens: tl.tensor,
     chosen: tl.tensor,
+    REMEMBER: tl.constexpr,
     VOCABULARY: tl.constexpr,
     CHUNKS: tl.constexpr,
     BLOCK_CHUNKS: tl.constexpr,
@@ -197,12 +226,14 @@ def _choose(
     DEPENDENT: tl.constexpr,
 ) -> None:
     wait_for_previous(DEPENDENT)
-    source = _source(logits, rows, bias, occurrences, VOCABULARY)
+    source, position, samples = _source(
+        logits, rows, owners, places, history, width, bias, occurrences, VOCABULARY
+    )
     row, index = source[1], tl.program_id(0)
-    if tl.load(row + _SAMPLES) == 0:
-        tl.store(chosen + index, 0)
+    if not samples:
+        tl.store(chosen + index, NO_TOKEN)
         return
-    slot, chunks = tl.load(row + SLOT), tl.arange(0, BLOCK_CHUNKS)
+    chunks = tl.arange(0, BLOCK_CHUNKS)
     summary, live = summaries + index * 4 * CHUNKS + chunks, chunks < CHUNKS
     bests = tl.load(summary, mask=live, other=_NOTHING)
     candidates = tl.load(summary + CHUNKS, mask=live, other=0.0).to(tl.int32, bitcast=True)
@@ -223,28 +254,44 @@ def _choose(
                 passes = _share_above(source, score, k_floor, top, VOCABULARY, SWEEP) < top_p
             rejected = score
             if not passes:
-                token = _next_candidate(source, tl.load(lengths + slot), rejected, floor, VOCABULARY, SWEEP)
+                token = _next_candidate(source, position, rejected, floor, VOCABULARY, SWEEP)
                 score = _score_of(source, token, VOCABULARY)
             searching = (score > rejected) & (score < top)
 
     tl.store(chosen + index, token)
-    tl.store(last_tokens + slot, token)
-    if tl.load(row + _ADJUSTED) != 0:
-        tl.debug_barrier()  # Every warp has finished reading the counts.
-        tl.atomic_add(source[3] + token, _GENERATED, sem="relaxed")
+    if REMEMBER:
+        tl.store(source[4], token)
+    if owners is None:  # noqa: SIM102 - Triton decides this test when it compiles, and the next when it runs.
+        if tl.load(row + ADJUSTED) != 0:
+            tl.debug_barrier()  # Every warp has finished reading the counts.
+            tl.atomic_add(source[3] + token, _GENERATED, sem="relaxed")
 
 
 def sample(
-    logits: Tensor, rows: Tensor, lengths: Tensor, last_tokens: Tensor, bias: Tensor, occurrences: Tensor
+    logits: Tensor, rows: Tensor, lengths: Tensor, history: Tensor, bias: Tensor, occurrences: Tensor
+) -> Tensor:
+    return sample_ahead(logits, rows, None, lengths, history, bias, occurrences, True)
+
+
+def sample_ahead(
+    logits: Tensor,
+    rows: Tensor,
+    owners: Tensor | None,
+    positions: Tensor,
+    history: Tensor,
+    bias: Tensor,
+    occurrences: Tensor,
+    propose: bool,
 ) -> Tensor:
     count, vocabulary = logits.shape
     chunks, launch = triton.cdiv(vocabulary, _CHUNK), dependent(logits.device)
     chosen = logits.new_empty(count, dtype=torch.int32)
-    shared = logits, rows, lengths, bias, occurrences, logits.new_empty(count, 4, chunks)
+    summaries = logits.new_empty(count, 4, chunks)
+    shared = logits, rows, owners, positions, history, history.shape[1], bias, occurrences, summaries
     # Both kernels compare the scores that they compute, so neither may round them differently.
     _scan_chunks[count, chunks](*shared, vocabulary, _CHUNK, chunks, enable_fp_fusion=False, **launch)
     _choose[(count,)](
-        *shared, last_tokens, chosen, vocabulary, chunks, triton.next_power_of_2(chunks),
+        *shared, chosen, propose, vocabulary, chunks, triton.next_power_of_2(chunks),
         min(_SWEEP, triton.next_power_of_2(vocabulary)), num_warps=16, enable_fp_fusion=False, **launch,
     )  # fmt: skip
     return chosen

@@ -1,0 +1,52 @@
+import pytest
+import torch
+from support.kernels import FLOAT32_TARGETS, both_forms
+
+from graphsafe.kernels import drafts  # noqa: F401 - It registers the operators.
+from graphsafe.kernels.plan import FROM_DEVICE, NO_TOKEN, Column
+
+pytestmark = pytest.mark.parametrize(("device", "dtype"), FLOAT32_TARGETS)
+
+
+def make_rows(*rows):
+    table = torch.zeros(len(rows), len(Column), dtype=torch.int32)
+    table[:, : Column.AHEAD] = torch.tensor(rows)
+    return table
+
+
+@pytest.mark.parametrize(
+    ("tokens", "shortest", "expected"),
+    [
+        pytest.param([1, 2, 3, 4, 5, 9, 2, 7, 1, 2], 1, [3, 4, 5], id="the longest match"),
+        pytest.param([2, 3, 4, 5, 2, 6, 7, 8, 2], 1, [6, 7, 8], id="the latest"),
+        pytest.param([9, 1, 2, 1, 2], 1, [1, 2, 1], id="a short period"),
+        pytest.param([2, 3, 4, 5, 2], 2, [2, 2, 2], id="too short a match"),
+        pytest.param([7], 1, [7, 7, 7], id="nothing before"),
+        pytest.param([5, 6, 1, 2, 3, *[0] * 5000, 5, 6], 1, [1, 2, 3], id="far back"),
+    ],
+)
+def test_drafts_are_what_followed_an_earlier_match(device, dtype, tokens, shortest, expected):
+    history = torch.tensor([[0] * (len(tokens) + 4), *[[*tokens, -7, -7, -7, -7]] * 2], dtype=torch.int32)
+    last = len(tokens) - 1
+    rows = make_rows([1, FROM_DEVICE, 0, 4, 1], [2, last, 4, 2, 1], [0, 0, 6, 0, 0])
+    lengths = torch.tensor([0, last, 0], dtype=torch.int32)
+    for _, after in both_forms("look_up", device, rows, lengths, history, shortest, 4):
+        assert after[2][1:].tolist() == [[*tokens, *expected, -7], [*tokens, expected[0], -7, -7, -7]]
+
+
+def test_drafts_stand_up_to_the_first_that_was_not_chosen(device, dtype):
+    rows = make_rows([1, 0, 0, 4, 1], [2, 0, 4, 3, 1], [3, 0, 7, 2, 1], [4, 0, 9, 1, 0], [0, 0, 10, 0, 0])
+    rows[1, Column.ADJUSTED] = 1
+    chosen = torch.tensor([5, 6, 7, 8, 5, 5, 3, 4, 4, NO_TOKEN, NO_TOKEN], dtype=torch.int32)
+    positions = torch.tensor([1, 2, 3, 4, 2, 3, 4, 1, 2, 3, 0], dtype=torch.int32)
+    history = torch.ones(5, 6, dtype=torch.int32)
+    history[1, 2:5], history[2, 3:5] = torch.tensor([5, 9, 7]), 5
+    lengths, occurrences = torch.zeros(5, dtype=torch.int32), torch.zeros(5, 10, dtype=torch.int32)
+    for (tokens, kept), after in both_forms(
+        "accept", device, chosen, rows, positions, lengths, history, occurrences
+    ):
+        assert tokens.tolist() == [5, 6, NO_TOKEN, NO_TOKEN, 5, 5, 3, 4, *[NO_TOKEN] * 3]
+        assert (kept.tolist(), after[3].tolist()) == ([2, 3, 1, 1, 0], [0, 3, 5, 2, 4])
+        assert after[4][range(1, 5), after[3][1:]].tolist() == [6, 3, 4, 1]
+        assert after[5].nonzero().tolist() == [[2, 3], [2, 5]]
+        assert after[5][2, [3, 5]].tolist() == [2, 4]
