@@ -137,7 +137,7 @@ def test_the_next_step_is_launched_before_the_last_is_read(llm, monkeypatch):
         "launch",
         lambda runner, plan: events.extend(["launch"] * bool(plan.rows)) or launch(runner, plan),
     )
-    monkeypatch.setattr(Launched, "deliver", lambda step: events.append("read") or deliver(step))
+    monkeypatch.setattr(Launched, "deliver", lambda *given: events.append("read") or deliver(*given))
     llm.generate("a", greedy(3))
     assert events == ["launch", "launch", "read", "launch", "read", "read"]
 

@@ -101,3 +101,24 @@ def test_all_graphs_together_take_under_a_gigabyte(shape, name):
     print(f"{graphs.graphs} graphs take {graphs.bytes / 2**20:.0f} MiB")
     assert graphs.graphs == 3 * len(decodes) + len(mixed)
     assert graphs.bytes < 1e9
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("name", "method"), [("llama", "draft_model"), ("falcon-h1", "ngram"), ("huginn", "self")]
+)
+def test_a_prepared_engine_with_loops_or_drafts_captures_nothing_more(tiny, name, method):
+    drafts = {
+        "method": method,
+        "num_speculative_tokens": 3,
+        "model": tiny() if method == "draft_model" else None,
+    }
+    llm = LLM(
+        tiny(name), max_num_seqs=6, max_num_batched_tokens=32, speculative_config=drafts, kv_cache_tokens=512
+    )
+    llm._driver.loop.prepare()
+    before = llm.stats().graphs
+    llm.generate(random_prompts(1, 40, 7, 3, 22, 5, 9, 2), [greedy(5 * it, logprobs=1) for it in range(1, 9)])
+    after = llm.stats()
+    assert (after.graphs.captures, after.graphs.eager_calls) == (before.captures, before.eager_calls)
+    assert after.drafted_tokens

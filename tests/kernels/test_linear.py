@@ -41,9 +41,10 @@ def test_triton_matches_the_twin(device, dtype, rows, outputs, inputs, activatio
 @pytest.mark.parametrize("norm_sum", [False, True])
 def test_the_norm_after_a_branch_matches_its_twin(device, dtype, norm_sum):
     stream, branch = torch.randn(2, 3, 200, dtype=dtype)
-    gain = torch.randn(200, dtype=dtype)
-    (_, found), (_, expected) = both_forms("add_and_norm", device, stream, 3 * branch, gain, 0.1, norm_sum)
+    gains = torch.randn(2, 200, dtype=dtype)
+    found, expected = both_forms("add_and_norm", device, stream, 3 * branch, *gains, 0.1, norm_sum)
     assert_near(found[0], expected[0], dtype)
+    assert_near(found[1][0], expected[1][0], dtype)
 
 
 @pytest.mark.gpu

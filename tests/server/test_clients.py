@@ -359,3 +359,23 @@ def test_the_real_smollm2():
         wanted = {"type": "json_schema", "json_schema": {"name": "city", "schema": CITY}}
         answer = chat(server, messages=question, temperature=0, response_format=wanted)
         assert json.loads(answer.choices[0].message.content) == {"city": "Oslo"}
+
+
+def test_a_looped_model_takes_depths_and_reports_them_and_drafts_change_nothing(long_talker):
+    llm = LLM(
+        long_talker("ouro"), device="cpu", speculative_config={"method": "self", "num_speculative_tokens": 2}
+    )
+    plain, client = LLM(long_talker("ouro"), device="cpu"), {"max_tokens": 16, "temperature": 0}
+    with Served(llm) as served:
+        for options in ({"exit_threshold": 0.7, "min_loops": 2}, {"max_loops": 3}):
+            expected = plain.chat(HELLO, greedy(16, **options))[0].outputs[0]
+            asked = {**client, "extra_body": {"ignore_eos": True, **options}}
+            (choice,) = chat(served, **asked).choices
+            assert (choice.message.content, choice.exit_depths) == (expected.text, expected.exit_depths)
+            chunks = chat(served, **asked, stream=True)
+            assert [depth for it in chunks for depth in it.choices[0].exit_depths] == expected.exit_depths
+        with pytest.raises(openai.BadRequestError) as raised:
+            chat(served, extra_body={"max_loops": 9})
+        assert raised.value.param == "max_loops"
+        assert f"graphsafe_drafted_tokens_total {llm.stats().drafted_tokens}.0" in served.call("/metrics")[1]
+        assert llm.stats().drafted_tokens

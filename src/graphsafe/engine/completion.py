@@ -77,7 +77,7 @@ class Completion(Sequence):
     def fail(self, error: Exception) -> None:
         self.error, self.finish_reason = error, "error"
 
-    def add_token(self, token: int, ranking: Ranking | None, left: Exit | None) -> None:
+    def add_token(self, token: int, ranking: Ranking | None, left: Exit | None = None) -> None:
         if self.logprobs is not None and ranking is not None:
             entry = self._entry(token, ranking, self.params.logprobs)
             # Not an append: an interrupt may have left an entry whose token was never added.

@@ -7,9 +7,8 @@ from typing import Protocol
 from torch import Tensor
 
 from graphsafe.cache.state import StateSpec
-from graphsafe.kernels.norms import add_and_norm
 from graphsafe.layers.batch import Batch
-from graphsafe.layers.linear import Linear, RMSNorm
+from graphsafe.layers.linear import Linear
 
 
 class Block(Protocol):
@@ -44,23 +43,6 @@ class MLP(Branch):
 
     def inner(self, stream: Tensor, batch: Batch) -> Tensor:
         return self.up(stream)
-
-
-@dataclass(eq=False)
-class Sandwich:
-    """A branch with a second norm after it: of its own result, or of that result's sum with the stream."""
-
-    branch: Branch
-    norm: RMSNorm
-    norms_sum: bool
-
-    @property
-    def state(self) -> Sequence[StateSpec]:
-        return self.branch.state
-
-    def add_to(self, stream: Tensor, batch: Batch) -> None:
-        result = self.branch.out(self.branch.inner(stream, batch))
-        add_and_norm(stream, result, self.norm.gain, self.norm.eps, self.norms_sum)
 
 
 @dataclass(eq=False)

@@ -10,10 +10,13 @@ from graphsafe.kernels.linear import project
 
 @dataclass(frozen=True, eq=False)
 class RMSNorm:
-    """Only ever applied inside the kernel that consumes it."""
+    """Wherever it can be, it is applied inside the kernel that consumes it."""
 
     gain: Tensor
     eps: float
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return functional.rms_norm(x, self.gain.shape, self.gain, self.eps)
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,8 +4,9 @@ from typing import Any
 
 from graphsafe.cache.state import Latents
 from graphsafe.layers.attention import Attention
-from graphsafe.layers.block import MLP, Block, Sandwich
+from graphsafe.layers.block import MLP
 from graphsafe.layers.linear import Linear
+from graphsafe.layers.sandwich import Sandwich
 from graphsafe.models.looped import Looped
 from graphsafe.models.parts import Parts
 from graphsafe.models.rope import rope_of
@@ -44,15 +45,12 @@ def huginn(config: Any, weights: Weights) -> Looped:
     )
 
 
-def _layer(parts: Parts, at: str, stage: str) -> list[Block]:
-    inner = parts.config.intermediate_size
-    up = parts.gated({f"{at}.mlp.fc": 2 * inner}, parts.norm(f"{at}.norm_3"))
-    mlp = MLP(up, parts.out(f"{at}.mlp.proj", inner, bias=False))
+def _layer(parts: Parts, at: str, stage: str) -> list[Sandwich]:
+    inner, norms = parts.config.intermediate_size, [parts.norm(f"{at}.norm_{it}") for it in "1234"]
+    mlp = MLP(parts.gated({f"{at}.mlp.fc": 2 * inner}, None), parts.out(f"{at}.mlp.proj", inner, bias=False))
     return [
-        Sandwich(
-            _attention(parts, at, looped=stage == "core_block"), parts.norm(f"{at}.norm_2"), norms_sum=True
-        ),
-        Sandwich(mlp, parts.norm(f"{at}.norm_4"), norms_sum=True),
+        Sandwich(norms[0], _attention(parts, at, looped=stage == "core_block"), norms[1], norms_sum=True),
+        Sandwich(norms[2], mlp, norms[3], norms_sum=True),
     ]
 
 
@@ -68,4 +66,4 @@ def _attention(parts: Parts, at: str, *, looped: bool) -> Attention:
         weights.place(
             f"{at}.attn.qk_bias", bias[: 2 * hidden].view(-1, 2, pairs).mT, (2, 1, heads, 2 * pairs)
         )
-    return Attention(Linear(qkv, bias, parts.norm(f"{at}.norm_1")), Linear(out), parts.plane(looped=looped))
+    return Attention(Linear(qkv, bias), Linear(out), parts.plane(looped=looped))

@@ -10,10 +10,10 @@ from torch.nn import functional
 
 from graphsafe.cache.state import Latents, StateSpec, Variants
 from graphsafe.layers.batch import Batch
-from graphsafe.layers.block import Block
 from graphsafe.layers.linear import Linear, RMSNorm
 from graphsafe.layers.random_start import random_start
 from graphsafe.layers.rope import Rope
+from graphsafe.layers.sandwich import Sandwich, add_all
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,7 +24,7 @@ class Looped:
     """
 
     embedding: Tensor
-    core: Sequence[Block]
+    core: Sequence[Sandwich]
     head: Linear
     rope: Rope
     context_length: int
@@ -34,10 +34,10 @@ class Looped:
     exit_threshold: float  # For requests that name none.
     loop_norm: RMSNorm | None = None  # `close_loop` applies it, and the gate.
     gate: Linear | None = None
-    prelude: Sequence[Block] = ()
+    prelude: Sequence[Sandwich] = ()
     adapter: Linear | None = None
     coda_norm: RMSNorm | None = None
-    coda: Sequence[Block] = ()
+    coda: Sequence[Sandwich] = ()
     embedding_factor: float = 1.0
     expert_loads = ()
 
@@ -48,7 +48,7 @@ class Looped:
     @property
     def state(self) -> list[StateSpec]:
         blocks = (*self.prelude, *self.core, *self.coda)
-        return [self.latents, *(spec for block in blocks for spec in block.state)]
+        return [self.latents, *(spec for block in blocks for spec in block.branch.state)]
 
     @property
     def variants(self) -> Variants:
@@ -60,7 +60,7 @@ class Looped:
         stream = functional.embedding(batch.token_ids, self.embedding)
         if self.embedding_factor != 1:
             stream *= self.embedding_factor
-        _run(self.prelude, stream, batch)
+        add_all(self.prelude, stream, batch)
         if self.adapter is None:
             return stream
         start = random_start(seeds[batch.slots], batch.positions, stream.shape[1]) * math.sqrt(2 / 5)
@@ -70,15 +70,13 @@ class Looped:
         """Each token's next state, before `loop_norm`."""
         batch = self._turned(batch, self.core)
         latents = self._fetch(batch, self.latents.width)
-        return _run(self.core, self.adapter(latents) if self.adapter else latents, batch)
+        return add_all(self.core, self.adapter(latents) if self.adapter else latents, batch)
 
     def forward(self, batch: Batch) -> Tensor:
         """The coda."""
         batch = self._turned(batch, self.coda)
         stream = self._fetch(batch, self.embedding.shape[1])
-        if norm := self.coda_norm:
-            stream = functional.rms_norm(stream, norm.gain.shape, norm.gain, norm.eps)
-        return _run(self.coda, stream, batch)
+        return add_all(self.coda, self.coda_norm(stream) if self.coda_norm else stream, batch)
 
     def empty_hidden(self, tokens: int) -> Tensor:
         return self.embedding.new_empty(tokens, self.embedding.shape[1])
@@ -90,11 +88,5 @@ class Looped:
         assert batch.cells is not None
         return batch.state[self.latents].flatten(0, 1)[:, :width].index_select(0, batch.cells)
 
-    def _turned(self, batch: Batch, blocks: Sequence[Block]) -> Batch:
+    def _turned(self, batch: Batch, blocks: Sequence[Sandwich]) -> Batch:
         return replace(batch, turns=self.rope.turns(batch)) if blocks else batch
-
-
-def _run(blocks: Sequence[Block], stream: Tensor, batch: Batch) -> Tensor:
-    for block in blocks:
-        block.add_to(stream, batch)
-    return stream

@@ -3,8 +3,8 @@
 from typing import Any
 
 from graphsafe.cache.state import Latents
-from graphsafe.layers.block import Block, Sandwich
 from graphsafe.layers.linear import Linear
+from graphsafe.layers.sandwich import Sandwich
 from graphsafe.models.looped import Looped
 from graphsafe.models.parts import Parts
 from graphsafe.models.rope import rope_of
@@ -17,14 +17,14 @@ _RANDOM_ATTENTION_GAIN = 0.002
 
 def ouro(config: Any, weights: Weights) -> Looped:
     parts = Parts(config, weights)
-    core: list[Block] = []
+    core = []
     for layer in parts.layers():
         before, after = (parts.norm(f"{layer}.input_layernorm{suffix}") for suffix in ("", "_2"))
         weights.scale_if_random(after.gain, _RANDOM_ATTENTION_GAIN)
-        attention = parts.attention(f"{layer}.self_attn", before, qkv_bias=False, out_bias=False, looped=True)
-        core.append(Sandwich(attention, after, norms_sum=False))
+        attention = parts.attention(f"{layer}.self_attn", None, qkv_bias=False, out_bias=False, looped=True)
+        core.append(Sandwich(before, attention, after, norms_sum=False))
         before, after = (parts.norm(f"{layer}.post_attention_layernorm{suffix}") for suffix in ("", "_2"))
-        core.append(Sandwich(parts.mlp(f"{layer}.mlp", before), after, norms_sum=False))
+        core.append(Sandwich(before, parts.mlp(f"{layer}.mlp", None), after, norms_sum=False))
     table, head = weights.embedding_and_head(
         "model.embed_tokens.weight", config.vocab_size, parts.hidden, tied=config.tie_word_embeddings
     )

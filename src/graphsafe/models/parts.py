@@ -56,7 +56,7 @@ class Parts:
     def attention(
         self,
         at: str,
-        norm: RMSNorm,
+        norm: RMSNorm | None,
         *,
         qkv_bias: bool,
         out_bias: bool,
@@ -86,7 +86,7 @@ class Parts:
         )
 
     def mlp(
-        self, at: str, norm: RMSNorm, *, bias: bool = False, factors: Sequence[float] = (1.0, 1.0)
+        self, at: str, norm: RMSNorm | None, *, bias: bool = False, factors: Sequence[float] = (1.0, 1.0)
     ) -> MLP:
         """`factors` multiply the gate before its activation, and the result."""
         inner = self.config.intermediate_size
@@ -94,7 +94,7 @@ class Parts:
         self.scale(up, factors[0], slice(inner))
         return MLP(up, self.out(f"{at}.down_proj", inner, bias, factors[1]))
 
-    def gated(self, outputs: Mapping[str, int], norm: RMSNorm, bias: bool = False) -> Linear:
+    def gated(self, outputs: Mapping[str, int], norm: RMSNorm | None, bias: bool = False) -> Linear:
         activation = activation_of(self.config, "hidden_act")
         return Linear(*self.weights.linear(outputs, self.hidden, bias), norm, activation, gated=True)
 

@@ -13,7 +13,7 @@ from graphsafe.kernels.gpu.verify_attention import attend_few_tokens
 
 _MAX_SPLITS = 16
 _MAX_MERGED_VALUES = 8192  # The merging program holds all the splits' results in registers.
-_PROGRAMS_PER_PROCESSOR = 2
+_WARPS_PER_PROCESSOR = 8
 _DECODE_KEY_BYTES = 8 << 10  # Small programs leave room beside them for the next projection's weights.
 _MAX_DECODE_TOKENS, _DECODE_STAGES = 64, 2
 _MAX_FEW_QUERY_BYTES = 16 << 10
@@ -63,21 +63,23 @@ def attend(
 
     if decode:
         units = tokens * kv_heads
-        splits = _splits(units, block_group * block, qkv.device) if units <= len(arrivals) else 1
+        # Heads that share no keys leave a program little to do but wait, which more warps shorten.
+        warps = 2 if block_tokens == 32 and (group > 1 or tokens > 1) else 4
+        splits = _splits(units * warps, block_group * block, qkv.device) if units <= len(arrivals) else 1
         part_stride = triton.cdiv(splits * block_group * (block + 1), 16) * 16
         parts = qkv.new_empty(units * part_stride if splits > 1 else 1, dtype=torch.float32)
         attend_one_token[kv_heads, tokens, splits](
             out, qkv, *cache, *turning, sinks, parts, arrivals, norm_eps, **softmax, **common,
             BLOCK_GROUP=max(MIN_DOT, block_group), MERGE_GROUP=block_group,
             BLOCK_TOKENS=block_tokens, SPLITS=splits, PART_STRIDE=part_stride,
-            num_warps=2 if block_tokens == 32 else 4, num_stages=_DECODE_STAGES,
+            num_warps=warps, num_stages=_DECODE_STAGES,
         )  # fmt: skip
         return out
 
     lanes = max(MIN_DOT, triton.next_power_of_2(group * longest_row))
     if 0 < longest_row <= MIN_DOT and lanes * block * qkv.itemsize <= _MAX_FEW_QUERY_BYTES:
         units = rows * kv_heads
-        splits = _splits(units, 1, qkv.device) if units <= len(arrivals) else 1
+        splits = _splits(units * 4, 1, qkv.device) if units <= len(arrivals) else 1
         parts = qkv.new_empty(units * splits * lanes * (block + 1) if splits > 1 else 1, dtype=torch.float32)
         attend_few_tokens[kv_heads, rows + 1, splits](
             out, qkv, *cache, row_starts, tokens, *turning, sinks, parts, arrivals, norm_eps, **softmax,
@@ -101,7 +103,7 @@ def attend(
     return out
 
 
-def _splits(units: int, values_per_split: int, device: torch.device) -> int:
+def _splits(warps: int, values_per_split: int, device: torch.device) -> int:
     """Enough programs to fill the device. A power of two, which keeps the compiled variants few."""
-    room = _PROGRAMS_PER_PROCESSOR * processors(device) // units
+    room = _WARPS_PER_PROCESSOR * processors(device) // warps
     return 1 << max(1, min(room, _MAX_SPLITS, _MAX_MERGED_VALUES // values_per_split)).bit_length() - 1

@@ -18,7 +18,7 @@ from graphsafe.kernels.gpu.launch import (
 )
 
 _MAX_WEIGHT_BYTES = 128 << 20  # Beyond this, cuBLAS's slower start no longer matters.
-_BLOCK_INPUTS = 512
+_BLOCK_INPUTS, _PREFETCHED_INPUTS = 256, tl.constexpr(1024)
 _DEEP_PIPELINE_BYTES = 160 << 10
 _LINE = tl.constexpr(64)  # The weights in a cache line.
 
@@ -46,7 +46,7 @@ def _few_rows(
     weight_rows = tl.minimum(first + lanes // PAIR, outputs - 1) + lanes % PAIR * outputs
     weight += weight_rows[:, None].to(tl.int64) * inputs
     prefetch(
-        weight + tl.minimum(tl.arange(0, 2 * BLOCK_INPUTS // _LINE) * _LINE, inputs - 1)[None, :], DEPENDENT
+        weight + tl.minimum(tl.arange(0, _PREFETCHED_INPUTS // _LINE) * _LINE, inputs - 1)[None, :], DEPENDENT
     )
     wait_for_previous(DEPENDENT)
 
@@ -78,10 +78,10 @@ def project_few_rows(
     out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, epilogue: dict[str, Any]
 ) -> None:
     (rows, inputs), programs = x.shape, triton.cdiv(len(weight), MIN_DOT)
-    block_inputs = max(min(_BLOCK_INPUTS, triton.next_power_of_2(inputs)), _LINE.value)
-    # A program that has a processor to itself must keep more bytes in flight.
+    # A program that has a processor to itself must keep more bytes in flight. Others leave room for the
+    # next kernel to start beside them.
     deep = programs <= processors(x.device) and shared_memory(x.device) >= _DEEP_PIPELINE_BYTES
     _few_rows[(programs,)](
-        out, x, weight, bias, rows, out.shape[1], inputs, MIN_DOT, block_inputs, **epilogue,
-        **dependent(x.device), num_warps=2, num_stages=5 if deep else 3,
+        out, x, weight, bias, rows, out.shape[1], inputs, MIN_DOT, _BLOCK_INPUTS, **epilogue,
+        **dependent(x.device), num_warps=2, num_stages=9 if deep else 3,
     )  # fmt: skip

@@ -111,6 +111,15 @@ def _finish(
     tl.store(out + row * OUTPUTS + columns, y, mask=live)
 
 
+def _tile(outputs: int, inputs: int, column_bytes: int) -> tuple[int, int]:
+    block_inputs = min(triton.next_power_of_2(inputs), _TILE_BYTES // column_bytes)
+    tile_bytes = _SMALL_TILE_BYTES if min(inputs, outputs) < _SMALL_SIDE else _TILE_BYTES
+    if outputs <= _SMALL_SIDE and 2 * _SMALL_SIDE < inputs < block_inputs * 3 // 4:
+        # Padded tiles would take registers that all its programs need to be resident at once.
+        block_inputs, tile_bytes = _SMALL_SIDE, _SMALL_TILE_BYTES
+    return max(1, tile_bytes // column_bytes // block_inputs), block_inputs
+
+
 def project(
     out: Tensor,
     x: Tensor,
@@ -125,10 +134,7 @@ def project(
     gated, launch = len(weight) != outputs, dependent(x.device)
     epilogue = {"ACTIVATION": activation, "GATED": gated, "ACCUMULATE": accumulate}
     if rows == 1:
-        column_bytes = weight.itemsize * (2 if gated else 1)
-        block_inputs = min(triton.next_power_of_2(inputs), _TILE_BYTES // column_bytes)
-        tile_bytes = _SMALL_TILE_BYTES if min(inputs, outputs) < _SMALL_SIDE else _TILE_BYTES
-        block_outputs = max(1, tile_bytes // column_bytes // block_inputs)
+        block_outputs, block_inputs = _tile(outputs, inputs, weight.itemsize * (2 if gated else 1))
         _matrix_vector[(triton.cdiv(outputs, block_outputs),)](
             out,
             x,

@@ -20,28 +20,32 @@ def _rms_norm(
     out: tl.tensor,
     x: tl.tensor,
     gain: tl.tensor,
+    branch: tl.tensor,
+    branch_gain: tl.tensor,
     EPS: tl.constexpr,
-    ADD: tl.constexpr,
+    NORM_SUM: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    """ADD says where the old `out` joins: "before" the norm, "after" it, or "never"."""
+    """A branch first joins `x`, in place."""
     let_next_start(DEPENDENT)
     columns = tl.arange(0, BLOCK)
     live = columns < WIDTH
     at = tl.program_id(0).to(tl.int64) * WIDTH + columns
     gains = tl.load(gain + columns, mask=live, other=0.0).to(tl.float32)
+    if branch is not None:
+        branch_gains = tl.load(branch_gain + columns, mask=live, other=0.0).to(tl.float32)
     wait_for_previous(DEPENDENT)
     row = tl.load(x + at, mask=live, other=0.0).to(tl.float32)
-    if ADD != "never":
-        old = tl.load(out + at, mask=live, other=0.0).to(tl.float32)
-    if ADD == "before":
-        row += old
-    row = unit_rms(row, EPS, WIDTH) * gains
-    if ADD == "after":
-        row += old
-    tl.store(out + at, row, mask=live)
+    if branch is not None:
+        added = tl.load(branch + at, mask=live, other=0.0).to(tl.float32)
+        if NORM_SUM:
+            row = unit_rms(row + added, EPS, WIDTH) * branch_gains
+        else:
+            row += unit_rms(added, EPS, WIDTH) * branch_gains
+        tl.store(x + at, row, mask=live)
+    tl.store(out + at, unit_rms(row, EPS, WIDTH) * gains, mask=live)
 
 
 def whole_row(width: int) -> dict[str, Any]:
@@ -51,11 +55,14 @@ def whole_row(width: int) -> dict[str, Any]:
 
 
 def normed(x: Tensor, gain: Tensor, eps: float) -> Tensor:
-    out = torch.empty_like(x, dtype=gain.dtype)
-    _rms_norm[(len(x),)](out, x, gain, eps, "never", **whole_row(len(gain)), **dependent(x.device))
+    return add_and_norm(x, None, None, gain, eps, False)
+
+
+def add_and_norm(
+    stream: Tensor, branch: Tensor | None, gain: Tensor | None, next_gain: Tensor, eps: float, norm_sum: bool
+) -> Tensor:
+    out, launch = torch.empty_like(stream, dtype=next_gain.dtype), dependent(stream.device)
+    _rms_norm[(len(out),)](
+        out, stream, next_gain, branch, gain, eps, norm_sum, **whole_row(out.shape[1]), **launch
+    )
     return out
-
-
-def add_and_norm(stream: Tensor, branch: Tensor, gain: Tensor, eps: float, norm_sum: bool) -> None:
-    add, launch = "before" if norm_sum else "after", dependent(stream.device)
-    _rms_norm[(len(stream),)](stream, branch, gain, eps, add, **whole_row(len(gain)), **launch)
