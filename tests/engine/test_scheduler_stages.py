@@ -174,7 +174,7 @@ def test_every_request_finishes_with_its_own_tokens(
     method = "ngram" if (model, method) == ("plain", "self") else method
     limits = Limits(pages, slots, budget, 100, shares=True, drafts=3 if method else 0)
     speculator = method and Speculator(
-        Speculation(method, 3, (1, 1), int(method == "self"), 70, cost, 0, 0, 0), limits
+        Speculation(method, 3, (1, 1), int(method == "self"), 70, cost, 0, 0, 0, 0), limits
     )
     scheduler = Scheduler(limits, speculator)
     if model != "plain":

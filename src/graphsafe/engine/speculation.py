@@ -25,8 +25,9 @@ class Speculation:
     lookup: tuple[int, int]  # The shortest and the longest match.
     draft_loops: int  # 0 unless the method is "self".
     context_length: int  # Of whatever drafts.
-    step_cost: float | None  # The user's figure, which replaces the three below.
-    verify_cost: float  # Of one row's verification, in plain steps.
+    step_cost: float | None  # The user's figure, which replaces those below.
+    verify_cost: float  # Of drafts over as many plain rows.
+    lone_row_cost: float  # A further factor for a row that would have had the kernels for one token.
     ridge_tokens: int  # A step of this many tokens takes twice as long as one of none.
     draft_cost: float  # Of one pass of the draft model.
 
@@ -103,5 +104,6 @@ class Speculator:
         if settings.step_cost is not None:
             return settings.step_cost
         verify = settings.verify_cost * (settings.ridge_tokens + rows * size) / (settings.ridge_tokens + rows)
+        verify *= settings.lone_row_cost if rows == 1 else 1
         shallow = settings.draft_loops / sequence.looping.most if sequence.looping else 0
         return size * (settings.draft_cost + shallow) + verify * (1 - shallow)

@@ -30,12 +30,16 @@ class _Costs:
 
     ridge_tokens: int
     layer_bytes: int  # What could be read in the time that a layer's launches take.
-    verify: float
+    # What a step costs once it has more than one token, and so other kernels: its reads, and its launches.
+    several_tokens: tuple[float, float]
     with_experts: float
     with_recurrence: float
 
 
-_COSTS = {"cuda": _Costs(256, 36 << 20, 1.25, 1.6, 1.6), "cpu": _Costs(16, 1 << 20, 1.3, 2.0, 1.2)}
+_COSTS = {
+    "cuda": _Costs(256, 36 << 20, (1.0, 2.1), 2.0, 1.1),
+    "cpu": _Costs(26, 1 << 20, (2.15, 2.15), 1.2, 1.1),
+}
 
 
 class SpeculativeConfig:
@@ -78,8 +82,9 @@ class SpeculativeConfig:
         if draft:
             _check_draft(draft.model, model)
             draft_cost = _step_bytes(*draft, costs) / _step_bytes(*target, costs)
-        verify_cost = costs.verify * (costs.with_experts if model.expert_loads else 1)
+        verify_cost = costs.with_experts if model.expert_loads else 1
         verify_cost *= costs.with_recurrence if any(spec.recurrent for spec in model.state) else 1
+        lone_row_cost = _step_bytes(*target, costs, *costs.several_tokens) / _step_bytes(*target, costs)
         return Speculation(
             self.method,
             self.drafts,
@@ -88,6 +93,7 @@ class SpeculativeConfig:
             (draft or target).model.context_length,
             self._step_cost,
             verify_cost,
+            lone_row_cost,
             costs.ridge_tokens,
             draft_cost,
         )
@@ -120,6 +126,8 @@ def _check_draft(draft: Model, target: Model) -> None:
         )
 
 
-def _step_bytes(model: Model, weight_bytes: int, costs: _Costs) -> float:
+def _step_bytes(
+    model: Model, weight_bytes: int, costs: _Costs, reads: float = 1, launches: float = 1
+) -> float:
     loops = model.loops if isinstance(model, Looped) else 1
-    return loops * (weight_bytes + len(model.state) * costs.layer_bytes)
+    return loops * (reads * weight_bytes + launches * len(model.state) * costs.layer_bytes)
