@@ -7,6 +7,8 @@ from dataclasses import replace
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 from support.looped import THRESHOLDS, Oracle
 from support.models import (
@@ -25,6 +27,9 @@ from support.models import (
 from graphsafe import LLM, InputError, SamplingParams
 from graphsafe.bench.speculation import TASKS
 from graphsafe.engine import step
+from graphsafe.engine.hindsight import would_have_accepted
+from graphsafe.engine.plans import Sequence
+from graphsafe.kernels.drafts import look_up
 from graphsafe.layers import mamba
 
 
@@ -274,17 +279,32 @@ def test_self_speculation_computes_no_loop_twice(tiny):
     assert loops[0] == loops[1] == loops[2] == loops[3] > llm.stats().drafted_tokens > 0
 
 
-@pytest.mark.parametrize(("name", "method"), [("llama", "ngram"), ("ouro", "ngram")])
-def test_it_backs_off_where_drafts_fail_and_returns_where_they_hold(tiny, name, method):
-    llm = load(tiny(name), method=method, settings={"step_cost": None})
+@pytest.mark.parametrize("name", ["llama", "ouro"])
+def test_lookup_backs_off_where_drafts_fail_and_returns_where_they_hold(tiny, name):
+    llm = load(tiny(name), method="ngram", settings={"step_cost": None})
     llm.generate([5], SamplingParams(max_tokens=150, ignore_eos=True, temperature=3, seed=0))
     failing = llm.stats()
-    assert 0 < failing.drafted_tokens < 3 * 25
+    assert 0 < failing.drafted_tokens < 3 * 5
     # The penalty keeps it from repeating itself until the favoured tokens are used up, and then cannot.
     params = greedy(240, logit_bias={**dict.fromkeys(range(20, 60), 60.0), 7: 30.0}, repetition_penalty=3.0)
     (tokens,) = tokens_of(llm.generate([7], replace(params, logit_bias={**params.logit_bias, 7: 110.0})))
     assert len({*tokens[:40]}) > 30
-    assert llm.stats().accepted_tokens - failing.accepted_tokens > 90
+    assert llm.stats().accepted_tokens - failing.accepted_tokens > 130
+
+
+@given(st.lists(st.integers(0, 2), min_size=5, max_size=30), st.integers(1, 3), st.integers(3, 6))
+def test_hindsight_knows_what_lookup_would_have_drafted(tokens, shortest, longest):
+    history, known = torch.tensor([tokens], dtype=torch.int32), len(tokens) - 4
+    look_up(torch.tensor([[0, known - 1, 0, 5]]), torch.zeros(1), history, shortest, longest)
+    accepted = (history[0, known:] == torch.tensor(tokens[known:])).cumprod(0).sum()
+    assert would_have_accepted(Sequence(tokens, 99), 4, shortest, longest) == accepted
+
+
+@pytest.mark.parametrize(("step_cost", "least", "most"), [(1, 150, 200), (1.3, 5, 30), (4.5, 0, 0)])
+def test_a_draft_model_that_fails_is_only_probed(tiny, step_cost, least, most):
+    llm = load(tiny(), method="draft_model", settings={"model": tiny("qwen3"), "step_cost": step_cost})
+    llm.generate([5], greedy(200))
+    assert least <= sum(llm.stats().steps_by_kind["verify"]) <= most
 
 
 def test_a_batch_too_large_to_verify_decodes_plainly(tiny):

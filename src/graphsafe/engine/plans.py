@@ -41,7 +41,8 @@ class Sequence:
     unread: int = 0  # Tokens that launched steps will sample, and only the device knows.
     held: bool = False  # It is guided, and its last logits have not been sampled yet.
     reused: int | None = None  # The tokens that the cache gave it when it first ran.
-    gain: float | None = None  # The tokens that a step with drafts is expected to yield.
+    gain: float = 0  # The tokens that a step with drafts is expected to yield; 0 until it is asked for.
+    spelled: str = ""  # A character for each of its first tokens, for searching.
     slot: int = 0
     pages: list[int] = field(default_factory=list)
 

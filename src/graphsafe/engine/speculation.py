@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import count, takewhile
 from typing import Literal
 
 from graphsafe.cache.allocator import PAGE_TOKENS
+from graphsafe.engine.hindsight import would_have_accepted
 from graphsafe.engine.limits import Limits
 from graphsafe.engine.plans import AnySequence, Pass, Row, Sequence
 
@@ -36,6 +37,7 @@ class Speculator:
     def __init__(self, settings: Speculation, limits: Limits) -> None:
         self.settings, self._limits = settings, limits
         self.drafted_tokens = self.accepted_tokens = 0
+        self._turns = count()
 
     def room(self, sequence: Sequence, start: int) -> int:
         """How many drafts may follow the token at `start`."""
@@ -50,16 +52,18 @@ class Speculator:
         if not sequences or rows > self._limits.verified_rows:
             return False
         cost, most = self._cost(sequences[0], rows), self.settings.drafts + 1
-        gains = [min((cost + most) / 2, most) if it.gain is None else it.gain for it in sequences]
-        pays = sum(gains) + bystanders >= cost * (len(sequences) + bystanders)
-        for sequence, gain in zip(sequences, gains, strict=True):
-            sequence.gain = gain if pays else min(gain + _RECOVERY, most)
-        return pays
+        for sequence in sequences:
+            sequence.gain = sequence.gain or min((cost + most) / 2, most)
+        if sum(it.gain for it in sequences) + bystanders >= cost * (len(sequences) + bystanders):
+            return True
+        if cost <= most:
+            self._reconsider(sequences)
+        return False
 
     def observe(self, sequence: Sequence, drafts: int, accepted: int) -> None:
         self.drafted_tokens += drafts
         self.accepted_tokens += accepted
-        sequence.gain = _NEWS_WEIGHT * (accepted + 1) + (1 - _NEWS_WEIGHT) * (sequence.gain or 1)
+        _learn(sequence, accepted)
 
     def drafting(self, rows: list[Row[AnySequence]], drafted_pages: set[int]) -> list[Pass[AnySequence]]:
         """What leaves these rows' drafts on the device."""
@@ -77,6 +81,16 @@ class Speculator:
         for row in rows:
             row.sequence.drafted = row.start + row.size
         return passes
+
+    def _reconsider(self, sequences: list[AnySequence]) -> None:
+        """Lookup is judged in hindsight, for one sequence a step. A model's drafts must be tried."""
+        settings = self.settings
+        if settings.method == "ngram":
+            sequence = sequences[next(self._turns) % len(sequences)]
+            _learn(sequence, would_have_accepted(sequence, settings.drafts, *settings.lookup))
+            return
+        for sequence in sequences:
+            sequence.gain = min(sequence.gain + _RECOVERY, settings.drafts + 1)
 
     def _catching_up(
         self, rows: list[Row[AnySequence]], drafted_pages: set[int]
@@ -107,3 +121,7 @@ class Speculator:
         verify *= settings.lone_row_cost if rows == 1 else 1
         shallow = settings.draft_loops / sequence.looping.most if sequence.looping else 0
         return size * (settings.draft_cost + shallow) + verify * (1 - shallow)
+
+
+def _learn(sequence: Sequence, accepted: int) -> None:
+    sequence.gain += _NEWS_WEIGHT * (accepted + 1 - sequence.gain)
