@@ -211,6 +211,10 @@ def test_bench_compares_exits_and_drafts_with_plain_decoding(tiny, talker, capsy
     assert drafts["accepted"]["value"] == drafts["accepted"]["other_value"] > 0
     assert run(["bench", "smollm2-135m", "--decoding", "-w", "acceptance"]) == 2
     assert "random weights say nothing" in capsys.readouterr().err
+    monkeypatch.setitem(WORKLOADS, "latency", Workload("ms/token", 1, 8, 300))
+    for workload in ("depth", "verify"):
+        assert run(["bench", str(tiny("ouro")), "--decoding", "-w", workload]) == 2
+        assert "needs a context of 308" in capsys.readouterr().err
 
 
 def test_generate_takes_the_options_for_loops_and_drafts(long_talker, capsys):

@@ -7,11 +7,20 @@ from dataclasses import replace
 import pytest
 import torch
 from support.looped import THRESHOLDS, Oracle, save_looped
-from support.models import assert_replayed, greedy, holds_nothing, poison, random_prompts, tokens_of
+from support.models import (
+    assert_replayed,
+    device_step,
+    greedy,
+    holds_nothing,
+    poison,
+    random_prompts,
+    tokens_of,
+)
 
 from graphsafe import LLM, InputError, SamplingParams
 from graphsafe.engine.loop_state import LoopState
 from graphsafe.engine.plans import Sequence
+from graphsafe.programs import beam_search
 
 both = pytest.mark.parametrize("name", ["ouro", "huginn"])
 
@@ -219,6 +228,27 @@ def test_a_shared_plane_saves_memory_and_changes_outputs(tiny, name):
     (whole, exact), (less, other) = run("per_depth"), run("shared")
     assert less < 0.6 * whole
     assert exact != other
+
+
+@pytest.mark.gpu
+def test_planes_past_two_to_the_31_elements(tiny):
+    def run(tokens):
+        drafts = {"method": "self", "num_speculative_tokens": 2, "step_cost": 1}
+        with LLM(tiny("huginn"), loops=64, kv_cache_tokens=tokens, speculative_config=drafts) as llm:
+            largest = max(it.numel() for it in device_step(llm).state.values())
+            params = [greedy(6, logprobs=2), greedy(6, logprobs=2, exit_threshold=1e-9)]
+            return largest, llm.generate(random_prompts(40, 7), params)
+
+    (_, expected), (elements, results) = run(1024), run(2**19)
+    assert elements > 2**32  # Keys, and as many values.
+    assert results == expected
+
+
+def test_scores_are_at_full_depth_so_beam_search_refuses_others(tiny):
+    context = load(tiny("ouro")).context([5, 6])
+    assert asyncio.run(context.top_tokens(1))[0].token_id == expected(tiny("ouro"), [5, 6], 1)[0][0]
+    with pytest.raises(InputError, match="beam_search runs at full depth"):
+        asyncio.run(beam_search(context, greedy(max_loops=2)))
 
 
 @both

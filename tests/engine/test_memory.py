@@ -69,6 +69,14 @@ def test_a_plan_never_exceeds_the_budget(shape, monkeypatch, name, utilization):
     assert (slots[0] < 128, slots[-1]) == (True, 256)
 
 
+def test_the_default_cache_leaves_a_host_half_of_what_is_left(shape, monkeypatch):
+    model, weights = Checkpoint(shape("ouro-1.4b")).build(torch.float32, torch.device("meta"), dummy=True)
+    monkeypatch.setattr(memory, "available_bytes", lambda *_: weights.nbytes + 10 * GIB)
+    wanted = Limits(0, 256, 2048, model.context_length)
+    limits = memory.plan_memory([Outline(model, weights.nbytes)], wanted, torch.device("cpu"), None)
+    assert 4 * GIB < memory.state_bytes(model.state, limits.pages, 0) <= 5 * GIB
+
+
 @pytest.mark.parametrize("name", ["falcon-h1", "mamba2"])
 def test_when_slots_run_out_requests_wait(device, tiny, monkeypatch, name):
     prompts = random_prompts(*range(1, 25))

@@ -50,6 +50,18 @@ def test_a_published_layout_loads_without_a_warning_or_its_code(tmp_path, caplog
     assert not caplog.records
 
 
+def test_huginn_ignores_llamas_settings_as_its_own_code_does(tmp_path, caplog):
+    scaling = {"rope_type": "linear", "factor": 8}
+    folder = save_looped("huginn", tmp_path, rope_scaling=scaling, hidden_act="relu")
+    expected = Oracle(folder).generate([5, 6], 8)[0]
+    assert tokens_of(LLM(folder, device="cpu").generate([5, 6], greedy(8))) == [expected]
+    assert "hidden_act" in caplog.text
+
+
+def test_huginn_is_published_in_float32_and_runs_in_bfloat16_on_a_gpu(device, tiny):
+    assert LLM(tiny("huginn"), device=device).dtype == (torch.float32 if device == "cpu" else torch.bfloat16)
+
+
 @pytest.mark.parametrize(("name", "marker"), [("ouro", "<|im_end|>"), ("huginn", "<|end_turn|>")])
 def test_the_end_of_a_turn_stops_it_though_the_config_names_another_token(tmp_path, name, marker):
     folder, tokenizer = save_looped(name, tmp_path, vocab_size=300, padded_vocab_size=300), byte_tokenizer()
@@ -71,6 +83,7 @@ def test_the_end_of_a_turn_stops_it_though_the_config_names_another_token(tmp_pa
             {"use_sliding_window": True, "sliding_window": 8},
             "sliding_window=8 is not implemented for ouro",
         ),
+        ("ouro", {"early_exit_step": 1}, "early_exit_step is not implemented"),
         ("huginn", {"injection_type": "add"}, "injection_type='add' is not implemented"),
         ("huginn", {"n_heads": 5}, "n_heads=5 does not divide n_embd=72"),
         ("huginn", {"n_embd": "72"}, "n_embd must be an integer"),

@@ -24,6 +24,7 @@ def measure(options: dict[str, Any], repeats: int) -> Iterator[Comparison]:
         raise InputError(f"the depth workload needs a looped model, and {checkpoint.family} is not")
     prompts, depths = random_prompts(checkpoint.config.vocab_size), Counter[int]()
     with LLM(**options) as llm:
+        WORKLOADS["latency"].require_context("depth", llm.max_model_len)
         threshold = _threshold(llm, prompts, _MEAN_SHARE * loops, deepens=checkpoint.family == "ouro")
 
         def adaptive(batch: list[list[int]], new_tokens: int) -> None:

@@ -47,6 +47,7 @@ def step_costs(options: dict[str, Any], config: Mapping[str, Any], repeats: int)
         return each_token * tokens / (tokens - (llm.stats().accepted_tokens - accepted))
 
     with LLM(**options, speculative_config={**config, "step_cost": 0}) as drafting, LLM(**options) as plain:
+        workload.require_context("verify", plain.max_model_len)
         ours, theirs = in_turns(repeats, partial(milliseconds, drafting), partial(milliseconds, plain))
     yield Comparison(
         f"verifying {config['num_speculative_tokens']} drafts", "ms/step", ours, "no drafts", theirs

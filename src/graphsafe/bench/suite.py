@@ -114,18 +114,14 @@ class Suite:
         checkpoint = Checkpoint(folder)
         prompts, ours = random_prompts(checkpoint.config.vocab_size), partial(generate_greedily, llm)
         theirs = None
-        if with_peer and self._with_transformers:
-            if checkpoint.family in LOOPED_FAMILIES:
-                raise InputError(
-                    f"transformers runs {checkpoint.family} only with its remote code, which we never run"
-                )
+        # transformers runs a looped model only with its remote code.
+        if with_peer and self._with_transformers and checkpoint.family not in LOOPED_FAMILIES:
             from graphsafe.bench.peer import transformers_generate  # Its imports take seconds.
 
             theirs = transformers_generate(checkpoint, self.dtype, self.device, dummy=name in SHAPES)
         for label in labels:
             workload = WORKLOADS[label]
-            if (needed := workload.prompt_tokens + workload.new_tokens) > llm.max_model_len:
-                raise InputError(f"{label} needs a context of {needed}, and {name} has {llm.max_model_len}")
+            workload.require_context(f"{name} {label}", llm.max_model_len)
             before = llm.stats()
             value = self._median(f"{name} {label}", partial(workload.measure, ours, prompts))
             after = llm.stats()

@@ -54,7 +54,9 @@ def plan_memory(
         pages = wanted.pages or useful
     else:
         most = left // page_bytes
-        modest = min(max(context, pages_for(_MODEST_TOKENS)), max(most // 2, min(most, context)))
+        # A host's budget is all of its memory, and the prefix cache would fill whatever it was given.
+        spared = most // 2 if device.type == "cpu" else max(most // 2, min(most, context))
+        modest = min(max(context, pages_for(_MODEST_TOKENS)), spared)
         pages = max(1, min(useful, most if fills else modest))
         left -= pages * page_bytes
     if left < 0:

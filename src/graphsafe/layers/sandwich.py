@@ -22,6 +22,7 @@ class Sandwich:
 def add_all(sandwiches: Sequence[Sandwich], stream: Tensor, batch: Batch) -> Tensor:
     """In place. One kernel does both the norm after a branch and the one before the next."""
     x = sandwiches[0].before(stream) if sandwiches else stream
+    # The last has no next. It is given the first, and that result is dropped.
     for own, following in zip(sandwiches, (*sandwiches[1:], *sandwiches[:1]), strict=True):
         result = own.branch.out(own.branch.inner(x, batch))
         x = add_and_norm(stream, result, own.after.gain, following.before.gain, own.after.eps, own.norms_sum)

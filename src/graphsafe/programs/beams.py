@@ -21,6 +21,8 @@ async def beam_search(
     params = params or DEFAULTS
     if params.structured_outputs or params.logits_processors or params.stop:
         raise InputError("beam_search cannot follow stop strings, structured_outputs or logits_processors")
+    if (params.exit_threshold, params.min_loops, params.max_loops) != (None, None, None):
+        raise InputError("beam_search runs at full depth, with no exit_threshold, min_loops or max_loops")
     most = max(1, min(params.max_tokens or context.room, context.room))
     ends = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else context.end_tokens)}
     width = require_integer("num_beams", num_beams, 1) + len(ends)  # Enough that do not end.
