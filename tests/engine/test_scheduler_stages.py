@@ -11,7 +11,7 @@ from graphsafe.engine.scheduler import Scheduler
 from graphsafe.engine.speculation import Speculation, Speculator
 from graphsafe.kernels.plan import FROM_DEVICE
 
-LOOPS = 3
+LOOPS, FENCES = 3, frozenset(range(0, 50, 5))
 
 
 def following(seen):
@@ -38,7 +38,8 @@ def continuation(sequence, tokens, count):
 class Device:
     """A page's cell holds a token, its loops so far, and the token that the draft model saw there."""
 
-    def __init__(self):
+    def __init__(self, recurrent):
+        self.recurrent, self.states = recurrent, {}
         self.table, self.cells, self.lengths, self.history, self.progress = {}, {}, {}, {}, {}
 
     def cell(self, sequence, position):
@@ -51,6 +52,8 @@ class Device:
             to: {at: dict(it) for at, it in self.cells[source].items()} for source, to in plan.page_copies
         }
         self.cells |= copied
+        for source, target in plan.slot_copies:
+            self.states[target] = list(self.states[source])
         self.table.update({(slot, index): page for slot, index, page in plan.new_pages})
         for sequence in plan.admitted:
             self.history[sequence.slot], self.progress[sequence.slot] = list(sequence.token_ids), "enter"
@@ -112,11 +115,15 @@ class Device:
         sequence, history, tokens = row.sequence, self.history[row.sequence.slot], []
         if not sequence.looping:
             self.enter(row, positions)
+        if self.recurrent and positions[0]:
+            assert self.states[sequence.slot] == history[: positions[0]]
         for position in positions if row.tentative else positions[-1:]:
             self.lengths[sequence.slot], self.progress[sequence.slot] = position + 1, "enter"
             cells = [self.cell(sequence, at) for at in range(position + 1)]
             tokens.append(following([(it["token"], it["loops"]) for it in cells]))
-            if row.samples and history[position + 1 : position + 2] != tokens[-1:]:
+            self.states[sequence.slot] = history[: position + 1]
+            fenced = self.recurrent and FENCES & {history[positions[0]], tokens[-1]}
+            if row.samples and (fenced or history[position + 1 : position + 2] != tokens[-1:]):
                 history[position + 1 :] = tokens[-1:]
                 break
         return tokens
@@ -139,6 +146,8 @@ def deliver(scheduler, ends, exits, results):
             sequence.token_ids.append(token)
             sequence.unread -= 1
             if len(sequence.token_ids) == ends[sequence]:
+                if scheduler._speculator:
+                    scheduler._speculator.note_end(sequence)
                 scheduler.remove(sequence)
                 del ends[sequence]
                 break
@@ -163,7 +172,7 @@ REQUEST = st.fixed_dictionaries(
     pages=st.integers(6, 14),
     slots=st.integers(1, 5),
     budget=st.integers(5, 60),
-    model=st.sampled_from(["plain", "bare", "with a coda"]),
+    model=st.sampled_from(["plain", "recurrent", "bare", "with a coda"]),
     method=st.sampled_from([None, "ngram", "draft_model", "self"]),
     cost=st.sampled_from([1.0, 2.8]),
     interrupt=st.integers(0, 200),
@@ -171,22 +180,23 @@ REQUEST = st.fixed_dictionaries(
 def test_every_request_finishes_with_its_own_tokens(
     requests, pages, slots, budget, model, method, cost, interrupt
 ):
-    method = "ngram" if (model, method) == ("plain", "self") else method
-    limits = Limits(pages, slots, budget, 100, shares=True, drafts=3 if method else 0)
+    looped, recurrent = model in ("bare", "with a coda"), model == "recurrent"
+    method = "ngram" if method == "self" and not looped else method
+    limits = Limits(pages, slots, budget, 100, True, recurrent, drafts=3 if method else 0)
     speculator = method and Speculator(
-        Speculation(method, 3, (1, 1), int(method == "self"), 70, cost, 0, 0, 0, 0), limits
+        Speculation(method, 3, (1, 1), int(method == "self"), LOOPS, FENCES, 70, cost, 0, 0, 1, 0), limits
     )
     scheduler = Scheduler(limits, speculator)
-    if model != "plain":
+    if looped:
         scheduler = LoopScheduler(limits, speculator, loops=24, bare=model == "bare", shared_plane=False)
-    device, ends, expected, in_flight = Device(), {}, {}, ([], [])
+    device, ends, expected, in_flight = Device(recurrent), {}, {}, ([], [])
     device.has_draft_model = method == "draft_model"
     for step in range(3000):
         for it in (it for it in requests if it["arrival"] == step):
             prompt = [*range(it["stem"]), *[50 + it["tail"] % 2] * it["tail"]]
             looping = Looping(1, it["most"], 0.5 if it["adaptive"] else None, 0, len(prompt))
             sequence = Sequence(
-                prompt, len(prompt) + it["new"], it["most"], looping=looping if model != "plain" else None
+                prompt, len(prompt) + it["new"], it["most"], looping=looping if looped else None
             )
             expected[sequence] = continuation(sequence, prompt, min(it["new"], it["early"]))
             ends[sequence] = len(expected[sequence])
@@ -197,6 +207,7 @@ def test_every_request_finishes_with_its_own_tokens(
             in_flight = [], []
         plan = scheduler.plan()
         assert all(sum(row.size for row in rows) <= budget and len(rows) <= slots for _, rows in plan.passes)
+        assert sum(row.size for _, rows in plan.passes for row in rows if row.ahead < 0) <= budget
         assert len(plan.verified) <= limits.verified_rows
         assert all(len(it.token_ids) + it.unread <= it.max_length for it in ends)
         due, in_flight = in_flight, device.run(plan)

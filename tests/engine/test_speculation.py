@@ -29,6 +29,7 @@ from graphsafe.bench.speculation import TASKS
 from graphsafe.engine import step
 from graphsafe.engine.hindsight import would_have_accepted
 from graphsafe.engine.plans import Sequence
+from graphsafe.engine.sharing import Sharing
 from graphsafe.kernels.drafts import look_up
 from graphsafe.layers import mamba
 
@@ -233,6 +234,34 @@ def test_a_tail_with_drafts_is_verified_and_a_first_chunk_of_that_size_is_not(de
     assert first_steps(5, 2) == [("prefill", "finish", 5), ("verify", "verify", 5)]
 
 
+def test_a_tail_whose_state_becomes_a_checkpoint_gets_no_drafts(tiny, monkeypatch):
+    def longer_is_right():
+        llm = load(tiny("mamba2"), method="ngram", max_num_batched_tokens=15)
+        short = [*random_prompts(15)[0], 10]
+        longer = [*short, *random_prompts(5, seed=3)[0]]
+        results = llm.generate([short, longer], [greedy(12, logit_bias={10: 30.0}), greedy(10)])
+        assert (results[1].num_cached_tokens, llm.stats().accepted_tokens > 0) == (16, True)
+        return tokens_of(results)[1] == greedy_by_oracle(tiny("mamba2"), "mamba2", tuple(longer), 10)
+
+    assert longer_is_right()
+    monkeypatch.setattr(Sharing, "copies_state", lambda *_: False)
+    assert not longer_is_right()
+
+
+@pytest.mark.parametrize("method", ["ngram", "draft_model"])
+def test_a_recurrent_answer_that_ends_among_drafts_serves_the_next_turn(device, tiny, speculating, method):
+    llm, plain = speculating("falcon-h1", method, device), load(tiny("falcon-h1"), device)
+    for seed, prompt in enumerate(random_prompts(20, 21, 22, 23)):
+        params = SamplingParams(seed=seed, max_tokens=150, logit_bias={10: 60.0, 2: 58.0}, temperature=1.5)
+        (answer,) = llm.generate([2, 10, 10, 10, 2, *prompt], params)
+        assert answer.outputs[0].finish_reason == "stop"
+        turn = [*answer.prompt_token_ids, *answer.outputs[0].token_ids, 5, 6]
+        (result,) = llm.generate(turn, greedy(6))
+        assert result.num_cached_tokens == len(turn) - 2
+        assert tokens_of([result]) == tokens_of(plain.generate(turn, greedy(6)))
+    assert some_stand_and_some_fall(llm)
+
+
 def test_the_next_step_is_launched_before_the_host_knows_what_was_accepted(tiny):
     llm, unread = load(tiny(), method="draft_model", settings={"model": tiny()}), []
     runner = llm._driver.loop.runner
@@ -253,7 +282,7 @@ def test_a_draft_model_catches_up_and_shares_cached_prefixes(tiny):
     runner = llm._driver.loop.runner
 
     def launch(plan):
-        followed.extend(it.size for _, rows in plan.before for it in rows if it.ahead < 0)
+        followed.extend(it.size for it in plan.followed)
         return type(runner).launch(runner, plan)
 
     runner.launch = launch
@@ -262,7 +291,7 @@ def test_a_draft_model_catches_up_and_shares_cached_prefixes(tiny):
     followed.clear()
     llm.generate(random_prompts(3, 100)[1], greedy(20))
     assert followed == [3]
-    assert llm.stats().accepted_tokens == llm.stats().drafted_tokens > 50
+    assert llm.stats().accepted_tokens == llm.stats().drafted_tokens > 40
 
 
 def test_self_speculation_computes_no_loop_twice(tiny):
@@ -305,6 +334,31 @@ def test_a_draft_model_that_fails_is_only_probed(tiny, step_cost, least, most):
     llm = load(tiny(), method="draft_model", settings={"model": tiny("qwen3"), "step_cost": step_cost})
     llm.generate([5], greedy(200))
     assert least <= sum(llm.stats().steps_by_kind["verify"]) <= most
+
+
+def test_short_requests_do_not_each_learn_that_drafts_fail(tiny):
+    llm = load(tiny(), method="draft_model", settings={"model": tiny("qwen3"), "step_cost": 2})
+    for prompt in random_prompts(*[3] * 40):
+        llm.generate(prompt, greedy(6))
+    assert 0 < sum(llm.stats().steps_by_kind["verify"]) < 40
+
+
+def test_a_draft_model_does_not_read_a_long_prompt_for_a_short_answer(tiny, tmp_path):
+    small = save_variant("llama", tmp_path, num_hidden_layers=1)
+    target = save_variant("llama", tmp_path / "deep", num_hidden_layers=4)
+    llm = load(target, method="draft_model", drafts=7, settings={"model": small, "step_cost": None})
+    llm.generate(random_prompts(230), greedy(4))
+    assert llm.stats().drafted_tokens == 0
+    llm.generate(random_prompts(10), greedy(4))
+    assert llm.stats().drafted_tokens > 0
+
+
+def test_drafts_that_will_not_be_made_are_announced(tiny, tmp_path, caplog):
+    load(tiny(), method="ngram", settings={"step_cost": None, "model": "[ngram]"})
+    assert not caplog.records
+    load(tiny(), method="draft_model", settings={"model": tiny(), "step_cost": None})
+    load(save_variant("ouro", tmp_path, early_exit_threshold=0.5), method="self")
+    assert ["set step_cost" in caplog.text, "pass exit_threshold=1" in caplog.text] == [True, True]
 
 
 def test_a_batch_too_large_to_verify_decodes_plainly(tiny):

@@ -43,10 +43,28 @@ def test_drafts_stand_up_to_the_first_that_was_not_chosen(device, dtype):
     history[1, 2:5], history[2, 3:5] = torch.tensor([5, 9, 7]), 5
     lengths, occurrences = torch.zeros(5, dtype=torch.int32), torch.zeros(5, 10, dtype=torch.int32)
     for (tokens, kept), after in both_forms(
-        "accept", device, chosen, rows, positions, lengths, history, occurrences
+        "accept",
+        device,
+        chosen,
+        rows,
+        positions,
+        torch.zeros_like(occurrences[0]),
+        lengths,
+        history,
+        occurrences,
     ):
         assert tokens.tolist() == [5, 6, NO_TOKEN, NO_TOKEN, 5, 5, 3, 4, *[NO_TOKEN] * 3]
-        assert (kept.tolist(), after[3].tolist()) == ([2, 3, 1, 1, 0], [0, 3, 5, 2, 4])
-        assert after[4][range(1, 5), after[3][1:]].tolist() == [6, 3, 4, 1]
-        assert after[5].nonzero().tolist() == [[2, 3], [2, 5]]
-        assert after[5][2, [3, 5]].tolist() == [2, 4]
+        assert (kept.tolist(), after[4].tolist()) == ([2, 3, 1, 1, 0], [0, 3, 5, 2, 4])
+        assert after[5][range(1, 5), after[4][1:]].tolist() == [6, 3, 4, 1]
+        assert after[6].nonzero().tolist() == [[2, 3], [2, 5]]
+        assert after[6][2, [3, 5]].tolist() == [2, 4]
+
+
+def test_no_draft_stands_past_a_fence(device, dtype):
+    rows = make_rows(*([slot, 0, 4 * slot - 4, 4, 1] for slot in (1, 2, 3)))
+    history = torch.tensor([[0] * 5, [1, 2, 7, 3, 4], [7, 1, 2, 3, 4], [1, 2, 3, 4, 7]], dtype=torch.int32)
+    chosen, positions = history[1:, 1:].flatten(), torch.arange(4, dtype=torch.int32).repeat(3)
+    fences, lengths = (torch.arange(8) == 7).int(), torch.zeros(4, dtype=torch.int32)
+    arguments = chosen, rows, positions, fences, lengths, history, torch.zeros(4, 8, dtype=torch.int32)
+    for (_, kept), _ in both_forms("accept", device, *arguments):
+        assert kept.tolist() == [2, 1, 4]

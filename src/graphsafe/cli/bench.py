@@ -23,11 +23,8 @@ from graphsafe.errors import InputError, require_choice, require_integer
 
 _WORKLOADS = ("latency", "throughput", "prefill", "eight", "long", "startup")
 _SERVING_CASES = ("branches", "http", "soak")
-_DECODING_CASES = {
-    "depth": "ouro-1.4b",
-    "verify": "llama-3.2-1b",
-    "acceptance": DEFAULT_MODEL,
-}  # And on what.
+# Each with its default model.
+_DECODING_CASES = {"depth": "ouro-1.4b", "verify": "llama-3.2-1b", "acceptance": DEFAULT_MODEL}
 _DRAFTS = {"method": "ngram", "num_speculative_tokens": 4}
 _CASES = ("call", "bert", "generate")
 _STREAM_CASES = (
@@ -229,4 +226,6 @@ def _show_comparison(name: str, row: Any, *, as_json: bool) -> None:
 
 
 def _figure(value: float | None) -> str:
-    return "-" if value is None else f"{value:,.{0 if value >= 1000 else 2 if value >= 10 else 3}f}"
+    if value is None:
+        return "-"
+    return f"{value:,.{0 if value >= 1000 or isinstance(value, int) else 2 if value >= 10 else 3}f}"

@@ -57,6 +57,8 @@ class Launched:
                 delivered.append(owner)
                 if owner.finish_reason is not None:
                     break
+            if speculator and owner.finish_reason is not None:
+                speculator.note_end(owner)
         return delivered
 
 

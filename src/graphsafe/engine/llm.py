@@ -103,15 +103,15 @@ class LLM:
                 f"max_model_len={max_model_len} exceeds the model's context of {outline.context_length}"
             )
         speculation = (
-            drafting.fit(models.target, models.draft, step_tokens, self.device) if drafting else None
+            drafting.fit(models, step_tokens, defaults.end_tokens, self.device) if drafting else None
         )
+        shares &= not shared_plane  # That keeps only the last loop's keys, and a prompt needs all.
         wanted = Limits(
             pages_for(kv_cache_tokens or 0),
             slots,
             step_tokens,
             self.max_model_len,
-            shares=shares
-            and not shared_plane,  # That keeps only the last loop's keys, and a prompt needs all.
+            shares=shares,
             recurrent=any(spec.recurrent for spec in outline.state),
             looped=isinstance(outline, Looped),
             drafts=drafting.drafts if drafting else 0,

@@ -39,7 +39,7 @@ class LoopScheduler(Scheduler[AnySequence]):
         self._to_draft: list[Row[AnySequence]] = []
         self._add_rows(plan)
         if self._speculator and self._to_draft:
-            plan.before += self._speculator.drafting(self._to_draft, self.cache.drafted_pages)
+            plan.before += self._speculator.drafting(self._to_draft)
         plan.before += [Pass(stage, self._rows[stage]) for stage in _STAGES]
         self._since_coda += 1
         if self._at_coda and (plan.rows or self._since_coda >= self._coda_spacing or not self._rows["loop"]):
@@ -80,7 +80,7 @@ class LoopScheduler(Scheduler[AnySequence]):
             return self._known_tokens(sequence, length - 1, looping.most, samples=False)
         if (speculator := self._speculator) and (room := speculator.room(sequence, start)):
             pays = speculator.pays([sequence], len(self.running))
-            if pays and (drafts := self._reserve(sequence, start + 1, room, self._plan)):
+            if pays and (drafts := self._allow_drafts(sequence, start, room, self._plan)):
                 return self._with_drafts(sequence, looping, drafts, speculator.settings.draft_loops)
         if sequence.adaptive and self._bare and not sequence.guided and start >= sequence.given:
             return self._whatever_is_next(sequence)

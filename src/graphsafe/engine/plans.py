@@ -105,6 +105,7 @@ def kind_of(rows: Iterable[Row[AnySequence]]) -> StepKind:
 
 @dataclass
 class Plan(Generic[AnySequence]):
+    followed: list[Row[AnySequence]] = field(default_factory=list)  # What a draft model catches up on.
     before: list[Pass[AnySequence]] = field(default_factory=list)
     rows: list[Row[AnySequence]] = field(default_factory=list)  # Those to finish.
     verified: list[Row[AnySequence]] = field(default_factory=list)
@@ -118,8 +119,8 @@ class Plan(Generic[AnySequence]):
 
     @property
     def passes(self) -> list[Pass[AnySequence]]:
-        every = *self.before, Pass("finish", self.rows), Pass("verify", self.verified)
-        return [it for it in every if it.rows]
+        last = Pass("finish", self.rows), Pass("verify", self.verified)
+        return [it for it in (Pass("follow", self.followed), *self.before, *last) if it.rows]
 
     @property
     def kind(self) -> StepKind:

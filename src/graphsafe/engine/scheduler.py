@@ -137,22 +137,31 @@ class Scheduler(Generic[AnySequence]):
         sequence.held = row.samples and sequence.guided
 
     def _add_drafts(self, plan: Plan[AnySequence], speculator: Speculator) -> None:
-        rooms = [speculator.room(row.sequence, row.start) * row.samples for row in plan.rows]
+        rooms = [
+            speculator.room(it.sequence, it.start)
+            if it.samples and not self._sharing.copies_state(it.sequence)
+            else 0
+            for it in plan.rows
+        ]
         able = [row.sequence for row, room in zip(plan.rows, rooms, strict=True) if room]
         if not speculator.pays(able, len(rooms), len(rooms) - len(able)):
             return
         rows = []
         for row, room in zip(plan.rows, rooms, strict=True):
-            drafts = self._reserve(row.sequence, row.start + 1, room, plan)
+            drafts = self._allow_drafts(row.sequence, row.start, room, plan) if room else 0
             row.sequence.computed += drafts
             row.sequence.unread += drafts
             rows.append(row._replace(size=1 + drafts, tentative=drafts > 0))
         if tentative := [row for row in rows if row.tentative]:
-            plan.before = speculator.drafting(tentative, self.cache.drafted_pages)
+            plan.before = speculator.drafting(tentative)
             plan.rows, plan.verified = [], rows
 
-    def _reserve(self, sequence: AnySequence, length: int, drafts: int, plan: Plan[AnySequence]) -> int:
-        """How many of the drafts after `length` tokens there are pages for. Drafts preempt nobody."""
+    def _allow_drafts(self, sequence: AnySequence, start: int, drafts: int, plan: Plan[AnySequence]) -> int:
+        """How many of the drafts after the token at `start` can be made now, and have free pages."""
+        assert self._speculator is not None
+        if not self._speculator.catch_up(sequence, start, plan, self.cache.drafted_pages):
+            return 0
+        length = start + 1
         if (missing := min(pages_for(length + drafts) - len(sequence.pages), self.cache.available_pages)) > 0:
             self._extend(sequence, self.cache.take_pages(missing), plan)
         return min(drafts, len(sequence.pages) * PAGE_TOKENS - length)

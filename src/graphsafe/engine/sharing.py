@@ -63,6 +63,10 @@ class Sharing:
         prompt = self._prompts.get(sequence) if self._recurrent else None
         return min(end, prompt.stops[0]) if prompt and prompt.stops else end
 
+    def copies_state(self, sequence: Sequence) -> bool:
+        """Whether a checkpoint is still to be made of its slot, which must then hold no drafts."""
+        return self._recurrent and sequence in self._prompts and bool(self._prompts[sequence].stops)
+
     def record_prompts(self, slot_copies: list[tuple[int, int]]) -> None:
         """Give the cache what the launched steps compute."""
         for sequence, prompt in list(self._prompts.items()):

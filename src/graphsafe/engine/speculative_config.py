@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,19 +10,21 @@ from typing import Any
 
 import torch
 
-from graphsafe.engine.loading import Outline
+from graphsafe.engine.loading import Models
 from graphsafe.engine.speculation import Speculation
 from graphsafe.errors import InputError, brief, require_choice, require_integer, require_number
+from graphsafe.kernels.drafts import MAX_DRAFTS
 from graphsafe.models.looped import Looped
 from graphsafe.models.model import Model
 
-_MAX_DRAFTS, _MAX_LOOKUP, _USUAL_LOOKUP = 15, 32, 8
+_MAX_LOOKUP, _USUAL_LOOKUP = 32, 8
 _COMMON_KEYS = "method", "num_speculative_tokens", "step_cost"
 _OWN_KEYS = {
     "ngram": ("prompt_lookup_min", "prompt_lookup_max"),
     "draft_model": ("model",),
     "self": ("draft_loops",),
 }
+_log = logging.getLogger("graphsafe")
 
 
 @dataclass(frozen=True)
@@ -32,13 +35,13 @@ class _Costs:
     layer_bytes: int  # What could be read in the time that a layer's launches take.
     # What a step costs once it has more than one token, and so other kernels: its reads, and its launches.
     several_tokens: tuple[float, float]
-    with_experts: float
+    experts_per_draft: float  # Each draft reads experts of its own.
     with_recurrence: float
 
 
 _COSTS = {
-    "cuda": _Costs(256, 36 << 20, (1.0, 2.1), 2.0, 1.1),
-    "cpu": _Costs(26, 1 << 20, (2.15, 2.15), 1.2, 1.1),
+    "cuda": _Costs(256, 36 << 20, (1.0, 2.1), 0.28, 1.1),
+    "cpu": _Costs(26, 1 << 20, (2.15, 2.15), 0.05, 1.1),
 }
 
 
@@ -47,6 +50,9 @@ class SpeculativeConfig:
         if not isinstance(given, Mapping):
             raise InputError(f"speculative_config must be a dict, not {brief(given)}")
         self._given = options = {key: value for key, value in given.items() if value is not None}
+        if options.get("model") in ("ngram", "[ngram]"):  # vLLM's older spelling.
+            del options["model"]
+            options.setdefault("method", "ngram")
         implied = "draft_model" if "model" in options else None
         self.method: Any = require_choice(
             "speculative_config's method", options.get("method", implied), _OWN_KEYS
@@ -56,7 +62,7 @@ class SpeculativeConfig:
             raise InputError(
                 f"speculative_config's {self.method!r} takes {', '.join(keys)}, not {brief(unknown[0])}"
             )
-        self.drafts = self._integer("num_speculative_tokens", None, 1, _MAX_DRAFTS)
+        self.drafts = self._integer("num_speculative_tokens", None, 1, MAX_DRAFTS)
         shortest = self._integer("prompt_lookup_min", 1, 1, _MAX_LOOKUP)
         longest = self._integer("prompt_lookup_max", max(shortest, _USUAL_LOOKUP), shortest, _MAX_LOOKUP)
         self._lookup, self._step_cost = (shortest, longest), options.get("step_cost")
@@ -69,9 +75,9 @@ class SpeculativeConfig:
             )
 
     def fit(
-        self, target: Outline, draft: Outline | None, step_tokens: int, device: torch.device
+        self, models: Models, step_tokens: int, end_tokens: frozenset[int], device: torch.device
     ) -> Speculation:
-        model = target.model
+        target, draft, model = models.target, models.draft, models.target.model
         if step_tokens <= self.drafts:
             raise InputError(
                 f"num_speculative_tokens={self.drafts} must be less than max_num_batched_tokens={step_tokens}"
@@ -82,14 +88,17 @@ class SpeculativeConfig:
         if draft:
             _check_draft(draft.model, model)
             draft_cost = _step_bytes(*draft, costs) / _step_bytes(*target, costs)
-        verify_cost = costs.with_experts if model.expert_loads else 1
-        verify_cost *= costs.with_recurrence if any(spec.recurrent for spec in model.state) else 1
+        recurrent = any(spec.recurrent for spec in model.state)
+        verify_cost = 1 + costs.experts_per_draft * self.drafts * bool(model.expert_loads)
+        verify_cost *= costs.with_recurrence if recurrent else 1
         lone_row_cost = _step_bytes(*target, costs, *costs.several_tokens) / _step_bytes(*target, costs)
-        return Speculation(
+        speculation = Speculation(
             self.method,
             self.drafts,
             self._lookup,
             self._draft_loops(model) if self.method == "self" else 0,
+            model.loops if isinstance(model, Looped) else 1,
+            frozenset(it for it in end_tokens if recurrent and it < model.vocab_size),
             (draft or target).model.context_length,
             self._step_cost,
             verify_cost,
@@ -97,6 +106,8 @@ class SpeculativeConfig:
             costs.ridge_tokens,
             draft_cost,
         )
+        _warn_if_idle(speculation, model)
+        return speculation
 
     def _draft_loops(self, model: Model) -> int:
         if not isinstance(model, Looped) or model.loops < 2:
@@ -110,6 +121,19 @@ class SpeculativeConfig:
 
     def _integer(self, key: str, default: int | None, least: int, most: int) -> int:
         return require_integer(f"speculative_config's {key}", self._given.get(key, default), least, most)
+
+
+def _warn_if_idle(speculation: Speculation, model: Model) -> None:
+    if (cost := speculation.cost(1)) > (most := speculation.drafts + 1):
+        _log.warning(
+            "speculative_config: a lone request will get no drafts, since a step for at most %d tokens is "
+            "expected to cost %.1f plain ones; set step_cost to overrule that", most, cost,
+        )  # fmt: skip
+    if isinstance(model, Looped) and model.gate is not None and model.exit_threshold < 1:
+        _log.warning(
+            "speculative_config: requests that may exit early get no drafts, and config.json makes that the "
+            "default; pass exit_threshold=1"
+        )
 
 
 def _check_draft(draft: Model, target: Model) -> None:

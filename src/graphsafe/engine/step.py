@@ -59,6 +59,9 @@ class DeviceStep:
         self.page_table = zeros(slots, limits.pages_per_slot)
         self.lengths, self.history = zeros(slots), zeros(slots, limits.history_tokens)
         self.bias, self.occurrences = by_token(slots, torch.float32), by_token(slots, torch.int32)
+        self._fences = zeros(model.vocab_size if speculation else 0)
+        if speculation and speculation.fences:
+            self._fences[[*speculation.fences]] = 1
         self.loops = LoopState(model, limits, device) if isinstance(model, Looped) else None
 
     @staticmethod
@@ -115,7 +118,9 @@ class DeviceStep:
         batch = replace(batch, commits=[])
         hidden = self.model.forward(batch)
         chosen = self._sample_ahead(self.model, hidden, batch, rows, propose=False)
-        tokens, kept = accept(chosen, rows, batch.positions, self.lengths, self.history, self.occurrences)
+        tokens, kept = accept(
+            chosen, rows, batch.positions, self._fences, self.lengths, self.history, self.occurrences
+        )
         for commit in batch.commits or ():
             commit(kept)
         return tokens, hidden

@@ -7,6 +7,8 @@ from graphsafe.kernels.plan import FROM_DEVICE, NO_TOKEN, Column
 from graphsafe.kernels.registry import operator
 from graphsafe.kernels.sampling import GENERATED
 
+MAX_DRAFTS = 15  # With the token before them, they fill the smallest tile of a product.
+
 
 @operator(writes=("history",))
 def look_up(rows: Tensor, lengths: Tensor, history: Tensor, shortest: int, longest: int) -> None:
@@ -33,10 +35,17 @@ def look_up(rows: Tensor, lengths: Tensor, history: Tensor, shortest: int, longe
 
 @operator(writes=("lengths", "history", "occurrences"))
 def accept(
-    chosen: Tensor, rows: Tensor, positions: Tensor, lengths: Tensor, history: Tensor, occurrences: Tensor
+    chosen: Tensor,
+    rows: Tensor,
+    positions: Tensor,
+    fences: Tensor,
+    lengths: Tensor,
+    history: Tensor,
+    occurrences: Tensor,
 ) -> tuple[Tensor, Tensor]:
     """Keep each row's drafts for as long as they are what was chosen, and advance its slot that far.
 
+    A draft that `fences` marks, by its id, is not kept, nor is any after a first token that it marks.
     Returns the choices that stand, with NO_TOKEN for the rest, and by row how many of its tokens are kept.
     """
     tokens, kept = torch.full_like(chosen, NO_TOKEN), rows.new_zeros(len(rows))
@@ -45,7 +54,9 @@ def accept(
         if not count:
             continue
         start, own = int(positions[first]), chosen[first : first + count]
-        kept[index] = size = 1 + int((own[:-1] == history[slot, start + 1 : start + count]).cumprod(0).sum())
+        given = history[slot, start : start + count]
+        right = (own[:-1] == given[1:]) & (fences[given[1:]] + fences[given[0]] == 0)
+        kept[index] = size = 1 + int(right.cumprod(0).sum())
         lengths[slot] = start + size
         if row[Column.SAMPLES]:
             tokens[first : first + size] = history[slot, start + 1 : start + size + 1] = own[:size]

@@ -6,10 +6,11 @@ import triton.language as tl
 from torch import Tensor
 
 from graphsafe.kernels import sampling
+from graphsafe.kernels.drafts import MAX_DRAFTS
 from graphsafe.kernels.gpu.plan import ADJUSTED, COUNT, FIRST, NO_TOKEN, SAMPLES, SLOT, WORDS, start_of
 
 _GENERATED = tl.constexpr(sampling.GENERATED)
-_LONGEST_ROW = tl.constexpr(16)
+_LONGEST_ROW = tl.constexpr(MAX_DRAFTS + 1)
 _SWEEP = 2048
 
 
@@ -48,6 +49,7 @@ def _accept(
     chosen: tl.tensor,
     rows: tl.tensor,
     positions: tl.tensor,
+    fences: tl.tensor,
     lengths: tl.tensor,
     history: tl.tensor,
     occurrences: tl.tensor,
@@ -62,7 +64,9 @@ def _accept(
     following = history + slot * width + start + 1 + offsets
     own = tl.load(chosen + first + offsets, mask=offsets < count, other=NO_TOKEN)
     drafts = tl.load(following, mask=offsets < count - 1, other=-2)
-    size = tl.minimum(tl.min(tl.where(own == drafts, _LONGEST_ROW, offsets)) + 1, count)
+    leading = tl.load(history + slot * width + start, mask=count > 0, other=0)
+    fenced = tl.load(fences + drafts, mask=offsets < count - 1, other=0) + tl.load(fences + leading)
+    size = tl.minimum(tl.min(tl.where((own == drafts) & (fenced == 0), _LONGEST_ROW, offsets)) + 1, count)
     stands = (offsets < size) & (tl.load(row + SAMPLES) != 0)
     tl.store(kept + tl.program_id(0), size)
     tl.store(lengths + slot, start + size, mask=count > 0)
@@ -77,11 +81,17 @@ def look_up(rows: Tensor, lengths: Tensor, history: Tensor, shortest: int, longe
 
 
 def accept(
-    chosen: Tensor, rows: Tensor, positions: Tensor, lengths: Tensor, history: Tensor, occurrences: Tensor
+    chosen: Tensor,
+    rows: Tensor,
+    positions: Tensor,
+    fences: Tensor,
+    lengths: Tensor,
+    history: Tensor,
+    occurrences: Tensor,
 ) -> tuple[Tensor, Tensor]:
     outputs = torch.full_like(chosen, NO_TOKEN.value), rows.new_empty(len(rows))
     _accept[(len(rows),)](
-        chosen, rows, positions, lengths, history, occurrences, *outputs,
+        chosen, rows, positions, fences, lengths, history, occurrences, *outputs,
         history.shape[1], occurrences.shape[1], num_warps=1,
     )  # fmt: skip
     return outputs
