@@ -111,19 +111,25 @@ def test_all_graphs_together_take_under_a_gigabyte(shape, name):
     assert graphs.bytes < 1e9
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("name", "method"), [("llama", "draft_model"), ("falcon-h1", "ngram"), ("huginn", "self")]
 )
-def test_a_prepared_engine_with_loops_or_drafts_captures_nothing_more(tiny, name, method):
+def test_a_prepared_engine_with_loops_or_drafts_captures_nothing_more(device, tiny, name, method):
     drafts = {
         "method": method,
         "num_speculative_tokens": 3,
+        "step_cost": 1,
         "model": tiny() if method == "draft_model" else None,
     }
     llm = LLM(
-        tiny(name), max_num_seqs=6, max_num_batched_tokens=32, speculative_config=drafts, kv_cache_tokens=512
+        tiny(name),
+        device=device,
+        max_num_seqs=6,
+        max_num_batched_tokens=32,
+        speculative_config=drafts,
+        kv_cache_tokens=512,
     )
+    llm._driver.loop.runner._rehearses = True  # A CPU would not.
     llm._driver.loop.prepare()
     before = llm.stats().graphs
     llm.generate(random_prompts(1, 40, 7, 3, 22, 5, 9, 2), [greedy(5 * it, logprobs=1) for it in range(1, 9)])
