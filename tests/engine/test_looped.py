@@ -117,6 +117,8 @@ def test_forks_are_what_their_tokens_give_as_a_prompt(device, tiny, name, graphs
         assert [*map(found, branches)] == [expected(tiny(name), context.token_ids, 6, **options)] * 2
     assert llm.stats().prefill_tokens < 3 * len(prompt)
     assert holds_nothing(llm)
+    if graphs != "off":
+        assert_replayed(llm)
 
 
 def test_tokens_that_exited_early_must_stay_out_of_the_prefix_cache(tiny, monkeypatch):

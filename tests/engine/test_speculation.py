@@ -137,6 +137,7 @@ def test_every_option_gives_what_it_gives_without_drafts(device, tiny, speculati
         )
         assert ours.cumulative_logprob == pytest.approx(theirs.cumulative_logprob, abs=2e-3)
     assert some_stand_and_some_fall(llm)
+    assert_replayed(llm, on_a_cpu=0.4)
     assert holds_nothing(llm)
 
 
@@ -213,6 +214,7 @@ def test_what_speculation_leaves_in_the_cache_serves_later_forks(device, tiny, s
         converse(load(tiny(name), device, enable_prefix_caching=False))
     )
     assert llm.stats().reused_tokens > 200
+    assert_replayed(llm, on_a_cpu=0.4)
     assert some_stand_and_some_fall(llm)
 
 
@@ -232,6 +234,7 @@ def test_a_tail_with_drafts_is_verified_and_a_first_chunk_of_that_size_is_not(de
 
     assert first_steps(17, 2) == [("prefill", "finish", 16), ("verify", "verify", 5)]
     assert first_steps(5, 2) == [("prefill", "finish", 5), ("verify", "verify", 5)]
+    assert_replayed(llm, on_a_cpu=0.4)
 
 
 def test_a_tail_whose_state_becomes_a_checkpoint_gets_no_drafts(tiny, monkeypatch):
@@ -309,8 +312,8 @@ def test_self_speculation_computes_no_loop_twice(tiny):
 
 
 @pytest.mark.parametrize("name", ["llama", "ouro"])
-def test_lookup_backs_off_where_drafts_fail_and_returns_where_they_hold(tiny, name):
-    llm = load(tiny(name), method="ngram", settings={"step_cost": None})
+def test_lookup_backs_off_where_drafts_fail_and_returns_where_they_hold(device, tiny, name):
+    llm = load(tiny(name), device, "ngram", settings={"step_cost": None})
     llm.generate([5], SamplingParams(max_tokens=150, ignore_eos=True, temperature=3, seed=0))
     failing = llm.stats()
     assert 0 < failing.drafted_tokens < 3 * 5
@@ -319,6 +322,7 @@ def test_lookup_backs_off_where_drafts_fail_and_returns_where_they_hold(tiny, na
     (tokens,) = tokens_of(llm.generate([7], replace(params, logit_bias={**params.logit_bias, 7: 110.0})))
     assert len({*tokens[:40]}) > 30
     assert llm.stats().accepted_tokens - failing.accepted_tokens > 130
+    assert_replayed(llm)
 
 
 @given(st.lists(st.integers(0, 2), min_size=5, max_size=30), st.integers(1, 3), st.integers(3, 6))

@@ -8,7 +8,15 @@ import openai
 import pydantic
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
-from support.models import SMOLLM2, greedy, oracle, oracle_logits, random_prompts, save_variant
+from support.models import (
+    SMOLLM2,
+    assert_replayed,
+    greedy,
+    oracle,
+    oracle_logits,
+    random_prompts,
+    save_variant,
+)
 from support.serving import Served, events_of
 from support.tokenizers import TEMPLATE, byte_tokenizer
 
@@ -361,10 +369,9 @@ def test_the_real_smollm2():
         assert json.loads(answer.choices[0].message.content) == {"city": "Oslo"}
 
 
-def test_a_looped_model_takes_depths_and_reports_them_and_drafts_change_nothing(long_talker):
-    llm = LLM(
-        long_talker("ouro"), device="cpu", speculative_config={"method": "self", "num_speculative_tokens": 2}
-    )
+def test_a_looped_model_takes_depths_and_reports_them_and_drafts_change_nothing(device, long_talker):
+    drafts = {"method": "self", "num_speculative_tokens": 2}
+    llm = LLM(long_talker("ouro"), device=device, dtype="float32", speculative_config=drafts)
     plain, client = LLM(long_talker("ouro"), device="cpu"), {"max_tokens": 16, "temperature": 0}
     with Served(llm) as served:
         for options in ({"exit_threshold": 0.7, "min_loops": 2}, {"max_loops": 3}):
@@ -379,3 +386,4 @@ def test_a_looped_model_takes_depths_and_reports_them_and_drafts_change_nothing(
         assert raised.value.param == "max_loops"
         assert f"graphsafe_drafted_tokens_total {llm.stats().drafted_tokens}.0" in served.call("/metrics")[1]
         assert llm.stats().drafted_tokens
+        assert_replayed(llm)
