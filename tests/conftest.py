@@ -1,5 +1,6 @@
 import functools
 import os
+import signal
 
 import pytest
 import torch
@@ -25,6 +26,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # A shell's background job ignores Ctrl-C, and so would the processes that tests send it to.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     if config.getoption("--collect-in-capture"):
         os.environ["GRAPHSAFE_COLLECT_IN_CAPTURE"] = "1"  # A variable, so that child processes do it too.
 
