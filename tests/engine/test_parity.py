@@ -20,7 +20,8 @@ from graphsafe.runtime import section
 
 
 def check_alone_batched_and_preempted(model, device, prompts, new_tokens, small_cache):
-    expected = [oracle_generate(oracle(model, device), prompt, new_tokens) for prompt in prompts]
+    theirs = oracle(model, device)
+    expected = [oracle_generate(theirs, prompt, new_tokens) for prompt in prompts]
     params = greedy(new_tokens, logprobs=0)
 
     def check(results):

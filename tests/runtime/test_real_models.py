@@ -161,8 +161,12 @@ class Gated(torch.nn.Module):
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_a_compiled_module_replays_and_stays_compiled(device, backend, monkeypatch):
-    if backend == "inductor" and device == "cpu" and not shutil.which("g++"):
-        pytest.skip("Inductor needs a C++ compiler")
+    if backend == "inductor" and device == "cpu":
+        if not shutil.which("g++"):
+            pytest.skip("Inductor needs a C++ compiler")
+        # Probing for vector instructions and precompiling headers take far longer than these few kernels.
+        monkeypatch.setattr("torch._inductor.config.cpp.vec_isa_ok", False)
+        monkeypatch.setattr("torch._inductor.config.cpp_cache_precompile_headers", False)
     torch.compiler.reset()
     ours, theirs, compiles = Gated().to(device), Gated().to(device), []
     theirs.load_state_dict(ours.state_dict())

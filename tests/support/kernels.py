@@ -19,8 +19,13 @@ TARGETS = [*FLOAT32_TARGETS, pytest.param("cuda", torch.bfloat16, marks=_GPU, id
 
 @functools.cache
 def _mend_interpreter():
-    """It labels a comparison of scalars with their type, and then refuses the result as part of a mask."""
     interpreter = pytest.importorskip("triton.runtime.interpreter")
+    _label_comparisons(interpreter)
+    _patch_once_a_launch(interpreter)
+
+
+def _label_comparisons(interpreter):
+    """It labels a comparison of scalars with their type, and then refuses the result as part of a mask."""
     real = interpreter.InterpreterBuilder.create_splat
 
     def splat(builder, kind, value):
@@ -29,6 +34,18 @@ def _mend_interpreter():
         return real(builder, kind, value)
 
     interpreter.InterpreterBuilder.create_splat = splat
+
+
+def _patch_once_a_launch(interpreter):
+    """It patches the whole language anew at each call of a helper, which is a third of its time."""
+    real = interpreter.GridExecutor.__call__
+    interpreter._patch_lang = functools.cache(interpreter._patch_lang)
+
+    def launch(executor, *args, **kwargs):
+        interpreter._patch_lang.cache_clear()  # The launch before this one undid its patches.
+        return real(executor, *args, **kwargs)
+
+    interpreter.GridExecutor.__call__ = launch
 
 
 def both_forms(name, device, *arguments):
