@@ -1,6 +1,5 @@
 import io
 import json
-import os
 import re
 import signal
 import subprocess
@@ -145,9 +144,7 @@ def test_chat_remembers_clears_and_survives_a_bad_turn(command, answer, monkeypa
 def test_ctrl_c_exits_quietly(talker):
     arguments = [sys.executable, "-m", "graphsafe", "chat", "--model", talker, "--max-tokens", "2"]
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    with subprocess.Popen(
-        arguments, **pipes, env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
-    ) as process:
+    with subprocess.Popen(arguments, **pipes, env=child_environment()) as process:
         process.stdin.write(b"hello\n")
         process.stdin.flush()
         assert b"replays" in process.stderr.readline()
