@@ -18,15 +18,13 @@ DEPENDENT = {"_matrix_vector", "_rms_norm", "_finish", "attend_one_token", "stor
 ORDINARY = {"embedding", "expand_plan", "polar", "native_layer_norm", "layer_norm", "index_select", "accept"}
 
 
-@pytest.mark.parametrize(("capability", "variants"), [(80, "every"), (90, "first")])
-def test_kernels_compile_with_dependent_launch_only_from_sm90(tiny, capability, variants):
-    """The GPU tests compile the other variants for SM90. Nothing else compiles any for SM80."""
+@pytest.mark.parametrize("capability", [80, 90])
+def test_kernels_compile_with_dependent_launch_only_from_sm90(tiny, capability):
     pytest.importorskip("triton")
     run = run_python(
         "-m",
         "support.compile_kernels",
         capability,
-        variants,
         tiny("granite-moe"),
         tiny("gpt-oss-mxfp4"),
         tiny("ouro"),

@@ -1,8 +1,6 @@
 """Compiles the kernels of each kind of step without a GPU, and prints which use dependent launch.
 
-python -m support.compile_kernels CAPABILITY every|first FOLDER...
-
-`first` compiles a kernel only for the first shapes and settings that it is launched with.
+python -m support.compile_kernels CAPABILITY FOLDER...
 """
 
 import json
@@ -19,7 +17,7 @@ from graphsafe.kernels.gpu import launch
 from support.models import greedy
 
 
-def compile_instead_of_running(capability, every_variant):
+def compile_instead_of_running(capability):
     """Returns a dict that every later launch adds its binary to."""
     target, compiled, real_run = GPUTarget("cuda", capability, 32), {}, JITFunction.run
     driver.set_active(
@@ -28,9 +26,8 @@ def compile_instead_of_running(capability, every_variant):
     launch.has_dependent_launch = lambda device: capability >= 90
 
     def compile_only(kernel, *args, warmup, **kwargs):
-        if every_variant or kernel.__name__ not in compiled:
-            binary = real_run(kernel, *args, warmup=True, **kwargs)
-            compiled.setdefault(kernel.__name__, set()).add(binary)
+        binary = real_run(kernel, *args, warmup=True, **kwargs)
+        compiled[binary.hash] = binary
 
     JITFunction.run = compile_only
     real_mm = torch.mm  # Only cuBLAS can give the product another dtype.
@@ -47,18 +44,11 @@ class AlsoLaunch(torch.utils._python_dispatch.TorchDispatchMode):
 
 
 if __name__ == "__main__":
-    kernels = compile_instead_of_running(int(sys.argv[1]), {"every": True, "first": False}[sys.argv[2]])
-    for folder in sys.argv[3:]:
+    kernels = compile_instead_of_running(int(sys.argv[1]))
+    for folder in sys.argv[2:]:
         drafts = {"method": "ngram", "num_speculative_tokens": 2, "step_cost": 1}
         llm = LLM(folder, device="cpu", dtype="bfloat16", graphs="off", speculative_config=drafts)
         with AlsoLaunch():
             for new_tokens in (2, 3):
                 llm.generate([5, 6, 7] * 6 * new_tokens, greedy(new_tokens))
-    print(
-        json.dumps(
-            {
-                name: any("griddepcontrol" in it.asm["ptx"] for it in variants)
-                for name, variants in kernels.items()
-            }
-        )
-    )
+    print(json.dumps({kernel.name: "griddepcontrol" in kernel.asm["ptx"] for kernel in kernels.values()}))
