@@ -240,7 +240,10 @@ def test_plain_calls_and_event_loops_share_one_engine(device, tiny):
 
 def test_a_failed_step_and_closing_reach_whoever_waits(tiny, monkeypatch):
     llm = engine(tiny())
-    context, weights = llm.context([5]), weakref.ref(device_step(llm).model.embedding.untyped_storage())
+    context, weights = (
+        llm.context([5]),
+        weakref.ref(device_step(llm).model.vocabulary.table.untyped_storage()),
+    )
 
     async def close_meanwhile():
         task = asyncio.create_task(context.generate(greedy(200, n=64)))

@@ -124,8 +124,9 @@ def test_padding_touches_no_state_and_reaches_no_expert(device, tiny, name):
     """Padding is token 0. Here it is NaN, which would show in any row that it reached."""
     engine = Checked(tiny(name), device)
     step = device_step(engine.llm)
-    object.__setattr__(step.model, "embedding", step.model.embedding.clone())  # The head may share it.
-    step.model.embedding[0] = torch.nan
+    vocabulary = step.model.vocabulary
+    object.__setattr__(vocabulary, "table", vocabulary.table.clone())  # The head may share it.
+    vocabulary.table[0] = torch.nan
     for _ in range(2):
         engine.generate(random_prompts(1, 7, 2))  # Three rows in four, and ten tokens in sixteen.
     assert [sum(loads) for loads in engine.llm.expert_loads()] == [2 * (10 + 3 * 5) * 3] * len(
@@ -136,7 +137,7 @@ def test_padding_touches_no_state_and_reaches_no_expert(device, tiny, name):
     next(stream)
     before = {spec: tensor.clone() for spec, tensor in step.state.items()}
     with torch.inference_mode():
-        engine.llm._driver.loop.runner._stager.write_padding("finish")
+        step.plans["finish"].zero_()
         for shape in (StepShape(True, 4, 4), StepShape(False, 16, 8)):
             step.run("finish", shape)
     for spec, tensor in step.state.items():

@@ -212,7 +212,7 @@ def test_close_frees_the_model_and_global_settings_are_left_alone(tiny, device):
             assert llm.generate([5], greedy(logprobs=0)) == expected
         held = [
             weakref.ref(it.untyped_storage())
-            for it in (*device_step(llm).state.values(), device_step(llm).model.embedding)
+            for it in (*device_step(llm).state.values(), device_step(llm).model.vocabulary.table)
         ]
     assert [reference() is None for reference in held] == [True] * 3
     assert torch.equal(generator, torch.get_rng_state())

@@ -12,8 +12,8 @@ from graphsafe.bench.shapes import SHAPES
 from graphsafe.engine import memory
 from graphsafe.engine.buckets import pad
 from graphsafe.engine.limits import Limits
-from graphsafe.engine.loading import Outline
 from graphsafe.models.checkpoint import Checkpoint
+from graphsafe.models.layout import Layout
 
 GIB = 2**30
 
@@ -53,14 +53,12 @@ def test_a_cache_that_cannot_fit_is_refused_with_the_numbers(device, tiny):
 @pytest.mark.parametrize("utilization", [None, 1.0])
 @pytest.mark.parametrize("name", ["llama-3.2-1b", "falcon-h1-0.5b", "granite-4.0-h-tiny", "gpt-oss-20b"])
 def test_a_plan_never_exceeds_the_budget(shape, monkeypatch, name, utilization):
-    model, weights = Checkpoint(shape(name)).build(torch.bfloat16, torch.device("meta"), dummy=True)
+    model, weights = outline = Checkpoint(shape(name)).outline(torch.bfloat16, Layout(torch.device("cuda")))
     slots = []
     for spare in (1.25, 2, 8, 64):
         budget = weights.nbytes + int(spare * GIB)
         monkeypatch.setattr(memory, "available_bytes", lambda *_, budget=budget: budget)
-        limits = memory.plan_memory(
-            [Outline(model, weights.nbytes)], Limits(0, 256, 2048, 16384), torch.device("cuda"), utilization
-        )
+        limits = memory.plan_memory([outline], Limits(0, 256, 2048, 16384), utilization)
         step = memory.DeviceStep(model, limits, torch.device("meta"))
         tensors = [*step.state.values(), step.logits, step.bias, step.occurrences, step.page_table]
         assert sum(it.nbytes for it in tensors) + GIB <= spare * GIB
@@ -70,10 +68,10 @@ def test_a_plan_never_exceeds_the_budget(shape, monkeypatch, name, utilization):
 
 
 def test_the_default_cache_leaves_a_host_half_of_what_is_left(shape, monkeypatch):
-    model, weights = Checkpoint(shape("ouro-1.4b")).build(torch.float32, torch.device("meta"), dummy=True)
+    model, weights = outline = Checkpoint(shape("ouro-1.4b")).outline(torch.float32)
     monkeypatch.setattr(memory, "available_bytes", lambda *_: weights.nbytes + 10 * GIB)
     wanted = Limits(0, 256, 2048, model.context_length)
-    limits = memory.plan_memory([Outline(model, weights.nbytes)], wanted, torch.device("cpu"), None)
+    limits = memory.plan_memory([outline], wanted, None)
     assert 4 * GIB < memory.state_bytes(model.state, limits.pages, 0) <= 5 * GIB
 
 
@@ -82,7 +80,7 @@ def test_when_slots_run_out_requests_wait(device, tiny, monkeypatch, name):
     prompts = random_prompts(*range(1, 25))
     options = {"device": device, "dtype": "float32", "max_model_len": 64}
     expected = tokens_of(LLM(tiny(name), **options).generate(prompts, greedy(5)))
-    weights = Checkpoint(tiny(name)).build(torch.float32, torch.device("meta"), dummy=True)[1]
+    weights = Checkpoint(tiny(name)).outline(torch.float32).weights
     monkeypatch.setattr(
         memory, "available_bytes", lambda *_: weights.nbytes + GIB * (device == "cuda") + 2**20
     )
@@ -129,7 +127,7 @@ def test_a_prepared_engine_with_loops_or_drafts_captures_nothing_more(device, ti
         speculative_config=drafts,
         kv_cache_tokens=512,
     )
-    llm._driver.loop.runner._rehearses = True  # A CPU would not.
+    llm._driver.loop.runner.executor.rehearses = True  # A CPU would not.
     llm._driver.loop.prepare()
     before = llm.stats().graphs
     llm.generate(random_prompts(1, 40, 7, 3, 22, 5, 9, 2), [greedy(5 * it, logprobs=1) for it in range(1, 9)])

@@ -130,7 +130,7 @@ def test_the_checker_sees_rope_computed_just_before_attention(tiny, monkeypatch)
     model = device_step(llm).model
 
     def forward(batch):
-        stream = torch.nn.functional.embedding(batch.token_ids, model.embedding)
+        stream = torch.nn.functional.embedding(batch.token_ids, model.vocabulary.table)
         model.blocks[0].add_to(stream, replace(batch, turns=model.rope.turns(batch)))
         return stream
 

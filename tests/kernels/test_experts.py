@@ -44,7 +44,7 @@ def test_mxfp4_unpacks_as_in_transformers():
     blocks = torch.arange(256, dtype=torch.uint8).view(1, 4, 4, 16)
     scales = torch.arange(100, 148, 3, dtype=torch.uint8).view(1, 4, 4)
     expected = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32).mT
-    assert torch.equal(unpack_mxfp4(blocks.flatten(2), scales), expected)
+    assert torch.equal(unpack_mxfp4(blocks.flatten(2), scales).float(), expected)
 
 
 @pytest.mark.parametrize(("device", "dtype"), TARGETS)
@@ -86,8 +86,10 @@ def check_mix(device, dtype, tokens, padding, count, hidden, inner, top_k, activ
     stream = torch.randn(len(logits), hidden, dtype=dtype) / 8
     stream[tokens:] = torch.nan
     gain, weights = torch.randn(hidden, dtype=dtype), (*matrices(2 * inner, hidden), *matrices(hidden, inner))
+    accumulate = features != "bias"
     (_, found), (_, expected) = both_forms(
-        "mix_experts", device, stream, *routing, gain, *weights, 0.01, activation, 1.7, 1.5
+        "mix_experts", device, stream, *routing, gain, *weights, 0.01, activation, 1.7, 1.5, accumulate
     )
-    assert_near(found[0][:tokens], expected[0][:tokens], dtype)
+    written = tokens if accumulate else len(stream)
+    assert_near(found[0][:written], expected[0][:written], dtype)
     assert not torch.allclose(expected[0][:tokens], stream[:tokens].float(), atol=0.1)

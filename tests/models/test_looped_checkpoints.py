@@ -19,8 +19,8 @@ from graphsafe.models.checkpoint import Checkpoint
 )
 def test_the_shapes_have_the_published_counts(tmp_path, name, parameters):
     (tmp_path / "config.json").write_text(json.dumps(SHAPES[name]))
-    _, weights = Checkpoint(tmp_path).build(torch.bfloat16, torch.device("meta"), dummy=True)
-    assert sum(it.numel() for it in weights._wanted.values()) == parameters
+    _, weights = Checkpoint(tmp_path).outline(torch.bfloat16)
+    assert sum(it.view.numel() for it in weights._wanted.values()) == parameters
 
 
 @pytest.mark.parametrize("name", ["ouro", "huginn"])

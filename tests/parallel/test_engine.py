@@ -9,7 +9,7 @@ from graphsafe import LLM, InputError
 
 
 def forward_graphs(llm):
-    return llm._driver.loop.runner._graphed[0]
+    return llm._driver.loop.runner.executor._graphed[0]
 
 
 @pytest.mark.parametrize(

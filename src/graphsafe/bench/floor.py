@@ -33,7 +33,7 @@ def bandwidth(device: torch.device) -> float:
 
 def step_bytes(checkpoint: Checkpoint, dtype: torch.dtype, workload: Workload) -> float:
     """The weights that one token uses, the keys and values of the mean context, and recurrent state."""
-    model, weights = checkpoint.build(dtype, torch.device("meta"), dummy=True)
+    model, weights = checkpoint.outline(dtype)
     config, context = checkpoint.config, workload.prompt_tokens + workload.new_tokens / 2
     width = getattr(config, "word_embed_proj_dim", config.hidden_size)
     table = 0 if config.tie_word_embeddings else model.vocab_size * width * dtype.itemsize

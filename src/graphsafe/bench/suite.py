@@ -127,11 +127,7 @@ class Suite:
             after = llm.stats()
             used = _experts_used(llm, prompts(workload.requests, workload.prompt_tokens), workload.new_tokens)
             replayed = (after.replayed_steps - before.replayed_steps) / (after.steps - before.steps)
-            checked = generate_greedily(
-                llm, prompts(workload.requests, workload.prompt_tokens), 4, logprobs=0
-            )
-            if not all(math.isfinite(result.outputs[0].cumulative_logprob) for result in checked):
-                raise InputError(f"{name} gives logits that are not finite in {self._dtype_name}")
+            require_finite_logits(llm, prompts(workload.requests, workload.prompt_tokens))
             least = peer = None
             if workload.unit == "ms/token":
                 least = floor.step_bytes(checkpoint, self.dtype, workload) / self._bandwidth * 1e3
@@ -196,6 +192,14 @@ def _experts_used(llm: LLM, prompts: list[list[int]], new_tokens: int) -> tuple[
     short = max(new_tokens - math.ceil(_COUNTED_TOKENS / len(prompts)), 1) if new_tokens > 1 else 0
     used = loads_of(new_tokens) > loads_of(short)
     return used.sum().item() / len(used), used.shape[1]
+
+
+def require_finite_logits(llm: LLM, prompts: list[list[int]]) -> None:
+    results = generate_greedily(llm, prompts, 4, logprobs=0)
+    if not all(math.isfinite(result.outputs[0].cumulative_logprob) for result in results):
+        raise InputError(
+            f"the model gives logits that are not finite in {str(llm.dtype).removeprefix('torch.')}"
+        )
 
 
 def generate_greedily(llm: LLM, prompts: list[list[int]], new_tokens: int, **options: Any) -> Any:

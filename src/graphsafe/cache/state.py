@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Protocol
 
@@ -102,6 +102,10 @@ class Variants:
         return 1 if self.longer_are_alike else prompt_length
 
 
+def is_recurrent(specs: Sequence[StateSpec]) -> bool:
+    return any(spec.recurrent for spec in specs)
+
+
 def state_bytes(specs: Sequence[StateSpec], pages: int, slots: int) -> int:
     return sum(math.prod(spec.shape(pages, slots)) * spec.dtype.itemsize for spec in specs)
 
@@ -112,21 +116,23 @@ class StateStore:
     Specs of one shape are layers of one tensor, so that a fork takes a few kernels however deep the model is.
     """
 
-    def __init__(self, specs: Sequence[StateSpec], pages: int, slots: int, device: torch.device) -> None:
+    def __init__(self, devices: Mapping[StateSpec, torch.device], pages: int, slots: int) -> None:
         alike = defaultdict(list)
-        for spec in specs:
-            alike[type(spec), spec.shape(pages + 1, slots + 1), spec.dtype].append(spec)
+        for spec, device in devices.items():
+            alike[type(spec), spec.shape(pages + 1, slots + 1), spec.dtype, device].append(spec)
         self.tensors: dict[StateSpec, torch.Tensor] = {}
         self._by_page: list[torch.Tensor] = []
         self._by_slot: list[torch.Tensor] = []
-        for (kind, shape, dtype), layers in alike.items():
+        for (kind, shape, dtype, device), layers in alike.items():
             stack = torch.empty(len(layers), *shape, dtype=dtype, device=device)
             self.tensors.update(zip(layers, stack, strict=True))
             by_number = stack.flatten(0, kind.axis).transpose(0, 1)
             (self._by_slot if kind.recurrent else self._by_page).append(by_number)
 
-    def copy_pages(self, sources: torch.Tensor, targets: torch.Tensor) -> None:
+    def copy_pages(self, pairs: torch.Tensor) -> None:
+        """A row for each source and its target, on the host."""
         for stack in self._by_page:
+            sources, targets = pairs.to(stack.device, non_blocking=True).unbind(1)
             # All sources are read before any target is written, and a looped model's page has tens of MB.
             for part in stack.split(max(1, _COPIED_AT_ONCE_BYTES // (stack[0, 0].nbytes * len(sources))), 1):
                 part[targets] = part[sources]

@@ -69,6 +69,9 @@ def bench(
         bool,
         Option("--decoding", help=f"Time exits and drafts instead. Workloads: {', '.join(_DECODING_CASES)}."),
     ] = False,
+    cpu_moe: Annotated[
+        bool, Option("--cpu-moe", help="Time a step with its experts on the CPU instead, against its halves.")
+    ] = False,
     speculative_config: SpeculativeJson = None,
     compiled: Annotated[
         bool, Option("--compile/--no-compile", help="With --graphed: time torch.compile.")
@@ -84,9 +87,11 @@ def bench(
     as_json: Annotated[bool, Option("--json", help="Print JSON Lines instead of a table.")] = False,
 ) -> None:
     """Measure speed through LLM.generate. By default a GPU runs every shape, and a CPU the smallest."""
-    if serving + decoding + (graphed or streams or transformers) > 1:
+    if cpu_moe and workload:
+        raise InputError("--cpu-moe has its own workloads")
+    if serving + decoding + cpu_moe + (graphed or streams or transformers) > 1:
         raise InputError(
-            "--serving and --decoding go alone, with none of --graphed, --streams and --transformers"
+            "--serving, --decoding and --cpu-moe go alone, without --graphed, --streams or --transformers"
         )
     if speculative_config is not None and not decoding:
         raise InputError("--speculative-config needs --decoding")
@@ -107,6 +112,9 @@ def bench(
             _bench_graphed(suite, workloads or choices, repeats, with_compile=compiled, as_json=as_json)
         return
     on_gpu, named = suite.device.type == "cuda", [*(models or ()), *(model or ())]
+    if cpu_moe:
+        _bench_host_experts(suite, named or ["qwen3-30b-a3b"], repeats, as_json=as_json)
+        return
     if decoding:
         _bench_decoding(suite, named, workloads or choices, drafts, repeats, as_json=as_json)
         return
@@ -206,6 +214,16 @@ def _bench_decoding(
                     depth.measure(options, repeats) if case == "depth" else measure(options, config, repeats)
                 ):
                     _show_comparison(name, row, as_json=as_json)
+
+
+def _bench_host_experts(suite: Any, names: list[str], repeats: int, *, as_json: bool) -> None:
+    from graphsafe.bench import host_experts
+
+    _begin_comparisons(suite, as_json=as_json)
+    for name in names:
+        with suite.engine_options(name) as options:
+            for row in host_experts.measure(options, repeats):
+                _show_comparison(name, row, as_json=as_json)
 
 
 def _begin_comparisons(suite: Any, *, as_json: bool) -> None:

@@ -57,6 +57,7 @@ def generate(
     if prompt is not None and not prompt.strip():
         raise InputError("the prompt is empty")
     require_template_for_system(system, raw=raw)
+    engine.follow_if_not_first()
     entries = (
         [Entry("the prompt", prompt, sampling.params())]
         if input_file is None

@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from graphsafe.engine.params import SamplingParams
-from graphsafe.errors import InputError, first_line
+from graphsafe.engine.ranks.launch import find_launch
+from graphsafe.errors import InputError, first_line, require_integer
 
 if TYPE_CHECKING:
     from graphsafe.engine.llm import LLM
@@ -47,13 +48,29 @@ class ModelOptions:
     speculative_config: SpeculativeJson = None
     loops: Annotated[int | None, Option(help="A looped model's full depth. [default: its config's]")] = None
     loop_cache: Annotated[str, Option(help="per_depth, or shared, which changes outputs.")] = "per_depth"
+    cpu_moe: Annotated[bool, Option("--cpu-moe", help="Keep and run all routed experts on the CPU.")] = False
+    n_cpu_moe: Annotated[int | None, Option(help="Do so only for this many of the first layers.")] = None
+    device_map: Annotated[str | None, Option(help="Layers by device, such as 0-11=cuda:0,12-=cpu.")] = None
+    tensor_parallel_size: Annotated[
+        int, Option("--tensor-parallel-size", "-tp", help="Split every layer among this many processes.")
+    ] = 1
+
+    def follow_if_not_first(self) -> None:
+        """Under torchrun, only the first rank goes on to read, listen and write."""
+        if (launch := find_launch(self.tensor_parallel_size)) and launch.rank:
+            self.load()
 
     def load(self) -> LLM:
+        options = asdict(self)
+        if (layers := options.pop("n_cpu_moe")) is not None:
+            if self.cpu_moe:
+                raise InputError("give either --cpu-moe or --n-cpu-moe")
+            options["cpu_moe"] = require_integer("--n-cpu-moe", layers, 0)
         streams = int(self.streams) if self.streams.isdecimal() else self.streams
         speculation = read_speculative_config(self.speculative_config)
         from graphsafe.engine.llm import LLM
 
-        return LLM(**{**asdict(self), "streams": streams, "speculative_config": speculation})
+        return LLM(**{**options, "streams": streams, "speculative_config": speculation})
 
 
 @dataclass(frozen=True)

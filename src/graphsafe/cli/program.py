@@ -65,6 +65,7 @@ def run_program(
     from graphsafe.programs.loading import find_program
 
     require_template_for_system(system, raw=raw)
+    engine.follow_if_not_first()
     program = find_program(name)
     prompt, given = _split(words or [], program)
     # A program may have an option of the same name as one of ours.

@@ -41,6 +41,7 @@ def serve(
     if name is not None and engine.model not in (name, ModelOptions.model):
         raise InputError("give the model once, either as an argument or with --model")
     engine = replace(engine, model=name or engine.model)
+    engine.follow_if_not_first()
     from graphsafe.programs.loading import BUILT_IN, find_program
     from graphsafe.server import lifecycle
 

@@ -2,7 +2,7 @@
 
 A GPU's steps are launched on the event loop itself, which then does its other work until the device is done.
 A thread would have to win the GIL back after every call to torch, and under load that costs more than a step.
-A CPU's steps take the host's own time, so they do get a thread.
+Steps that compute on a CPU take the host's own time, so they do get a thread.
 """
 
 from __future__ import annotations
@@ -26,15 +26,22 @@ _News = tuple[Completion, Delta | Exception | None]  # None says only that it ha
 
 
 class Driver:
-    def __init__(self, loop: Loop, *, threaded: bool) -> None:
+    def __init__(self, loop: Loop) -> None:
+        threaded = loop.runner.executor.uses_host
         self._loop: Loop | None = loop
         self.thread = ThreadPoolExecutor(1, thread_name_prefix="graphsafe-steps") if threaded else None
-        self.failure: EngineError | None = None  # The last step that raised.
+        self.step_failure: EngineError | None = None  # Of the last step that raised.
         self._pumps: WeakKeyDictionary[asyncio.AbstractEventLoop, _Pump] = WeakKeyDictionary()
 
     @property
     def loop(self) -> Loop:
         return self.require_open()
+
+    @property
+    def failure(self) -> Exception | None:
+        """A rank may also die while nothing runs."""
+        leader = self._loop and self._loop.runner.executor.leader
+        return self.step_failure or (leader.failure if leader else None)
 
     def require_open(self) -> Loop:
         if self._loop is None:
@@ -71,7 +78,7 @@ class Driver:
         if thread:
             thread.shutdown()
         loop.close()
-        self.failure = None  # Its traceback holds the model.
+        self.step_failure = None  # Its traceback holds the model.
 
     async def _follow(
         self, completions: list[Completion], *, streamed: bool
@@ -137,9 +144,9 @@ class _Pump:
         except Exception as error:
             if self._driver.closed:
                 return error
-            self._driver.failure = EngineError(f"the engine failed: {first_line(error)}")
-            self._driver.failure.__cause__ = error
-            return self._driver.failure
+            failure = self._driver.step_failure = EngineError(f"the engine failed: {first_line(error)}")
+            failure.__cause__ = error
+            return failure
 
     def deliver(self, all_news: list[_News] | Exception) -> None:
         if isinstance(all_news, Exception):

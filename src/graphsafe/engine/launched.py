@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Protocol
 
-import torch
 from torch import Tensor
 
 from graphsafe.engine.completion import Completion, Ranking
@@ -16,6 +16,14 @@ from graphsafe.kernels.plan import NO_TOKEN
 Ranked = tuple[Tensor, Tensor]
 
 
+class Mark(Protocol):
+    """A point in the device's work, as a CUDA event is."""
+
+    def query(self) -> bool: ...
+
+    def synchronize(self) -> None: ...
+
+
 @dataclass
 class Launched:
     sampled: list[tuple[int, Row[Completion]]] = field(default_factory=list)  # With its first token's index.
@@ -25,7 +33,7 @@ class Launched:
     held: dict[Completion, tuple[Row[Completion], Tensor]] = field(default_factory=dict)  # With its logits.
     watched: list[Exit] = field(default_factory=list)
     progress: Tensor | None = None
-    done: torch.cuda.Event | None = None
+    done: Mark | None = None
 
     def is_done(self) -> bool:
         return self.done is None or self.done.query()

@@ -9,41 +9,25 @@ from typing import Any, Self
 
 import torch
 
-from graphsafe.cache.allocator import PAGE_TOKENS, pages_for
-from graphsafe.engine import placement
+from graphsafe.cache.allocator import PAGE_TOKENS
+from graphsafe.engine.assembly import assemble
 from graphsafe.engine.completion import Completion
 from graphsafe.engine.context import Context, Scope
-from graphsafe.engine.defaults import read_defaults
 from graphsafe.engine.depths import Depths
 from graphsafe.engine.driver import Driver
 from graphsafe.engine.grammars import Grammars
-from graphsafe.engine.limits import Limits
-from graphsafe.engine.loading import Models
 from graphsafe.engine.loop import Loop
-from graphsafe.engine.memory import plan_memory
 from graphsafe.engine.outputs import Delta, EngineStats, RequestOutput
 from graphsafe.engine.params import SamplingParams
 from graphsafe.engine.progress import progress_bar
 from graphsafe.engine.prompts import as_batch, template_options
 from graphsafe.engine.requests import Reception, Request
 from graphsafe.engine.runner import Runner
-from graphsafe.engine.speculative_config import SpeculativeConfig
-from graphsafe.engine.step import DeviceStep
-from graphsafe.engine.tokenizer import Tokenizer
-from graphsafe.errors import (
-    InputError,
-    require_choice,
-    require_flag,
-    require_integer,
-    require_number,
-)
-from graphsafe.models.checkpoint import Checkpoint
+from graphsafe.engine.settings import Arguments, Settings
+from graphsafe.errors import require_integer
 from graphsafe.models.looped import Looped
-from graphsafe.models.looped_config import MAX_LOOPS
-from graphsafe.runtime import require_streams
 
 Params = SamplingParams | Sequence[SamplingParams] | None
-_MAX_SLOTS = 8192
 
 
 class LLM:
@@ -68,66 +52,35 @@ class LLM:
         speculative_config: Mapping[str, Any] | None = None,
         loops: int | None = None,
         loop_cache: str = "per_depth",
+        cpu_moe: bool | int = False,
+        device_map: Mapping[Any, Any] | str | None = None,
+        tensor_parallel_size: int = 1,
     ) -> None:
-        require_choice("graphs", graphs, ("full", "piecewise", "off"))
-        require_streams(streams)
-        shares = require_flag("enable_prefix_caching", enable_prefix_caching)
-        require_choice("load_format", load_format, ("auto", "dummy"))
-        step_tokens = require_integer("max_num_batched_tokens", max_num_batched_tokens, 1, 1 << 20)
-        slots = min(require_integer("max_num_seqs", max_num_seqs, 1, _MAX_SLOTS), step_tokens)
-        if max_model_len is not None:
-            max_model_len = require_integer("max_model_len", max_model_len, 2)
-        if kv_cache_tokens is not None:
-            kv_cache_tokens = require_integer("kv_cache_tokens", kv_cache_tokens, 1, 1 << 30)
-        if gpu_memory_utilization is not None:
-            require_number("gpu_memory_utilization", gpu_memory_utilization, 0, 1, above_low=True)
-        if loops is not None:
-            loops = require_integer("loops", loops, 1, MAX_LOOPS)
-        shared_plane = require_choice("loop_cache", loop_cache, ("per_depth", "shared")) == "shared"
-        drafting = None if speculative_config is None else SpeculativeConfig(speculative_config)
         seeds = random.Random(None if seed is None else require_integer("seed", seed, -(2**63)))
-        self.device, named_dtype = placement.choose_device(device), placement.named_dtype(dtype)
-
-        checkpoint = Checkpoint(model)
-        checkpoint.set_loops(loops, shared_plane=shared_plane)
-        tokenizer = Tokenizer.load(checkpoint.folder, checkpoint.config)
-        defaults = read_defaults(checkpoint, tokenizer)
-        self.dtype = named_dtype or placement.default_dtype(checkpoint.config, self.device)
-        models = Models(
-            checkpoint, drafting.model if drafting else None, self.dtype, dummy=load_format == "dummy"
+        arguments = Arguments(
+            model=model,
+            device=device,
+            dtype=dtype,
+            graphs=graphs,
+            streams=streams,
+            max_model_len=max_model_len,
+            max_num_seqs=max_num_seqs,
+            max_num_batched_tokens=max_num_batched_tokens,
+            gpu_memory_utilization=gpu_memory_utilization,
+            kv_cache_tokens=kv_cache_tokens,
+            enable_prefix_caching=enable_prefix_caching,
+            load_format=load_format,
+            speculative_config=speculative_config,
+            loops=loops,
+            loop_cache=loop_cache,
+            cpu_moe=cpu_moe,
+            device_map=device_map,
+            tensor_parallel_size=tensor_parallel_size,
         )
-        outline = models.target.model
-        self.max_model_len = max_model_len or outline.context_length
-        if self.max_model_len > outline.context_length:
-            raise InputError(
-                f"max_model_len={max_model_len} exceeds the model's context of {outline.context_length}"
-            )
-        speculation = (
-            drafting.fit(models, step_tokens, defaults.end_tokens, self.device) if drafting else None
-        )
-        shares &= not shared_plane  # That keeps only the last loop's keys, and a prompt needs all.
-        wanted = Limits(
-            pages_for(kv_cache_tokens or 0),
-            slots,
-            step_tokens,
-            self.max_model_len,
-            shares=shares,
-            recurrent=any(spec.recurrent for spec in outline.state),
-            looped=isinstance(outline, Looped),
-            drafts=drafting.drafts if drafting else 0,
-        )
-        limits = plan_memory(models.outlines, wanted, self.device, gpu_memory_utilization)
-        network, draft = models.load(self.device)
-        step = DeviceStep(
-            network,
-            limits,
-            self.device,
-            piecewise=graphs == "piecewise",
-            speculation=speculation,
-            draft=draft,
-        )
-        runner = Runner(step, graphs=graphs, streams=streams)
-        self._driver = Driver(Loop(runner), threaded=self.device.type == "cpu")
+        executor, self.dtype, tokenizer, defaults = assemble(Settings(arguments))
+        network, limits = executor.step.model, executor.step.limits
+        self.device, self.max_model_len = executor.step.device, limits.max_length
+        self._driver = Driver(Loop(Runner(executor)))
         self._reception = Reception(
             tokenizer,
             defaults,
@@ -193,12 +146,11 @@ class LLM:
         return SamplingParams(**self._reception.defaults.sampling)
 
     def close(self) -> None:
-        """Free the graphs, the cache and the weights."""
+        """Free the graphs, the cache and the weights, and end the other ranks."""
         if not self._driver.closed:
             self._driver.close()
             self._reception.grammars.close()
-            if self.device.type == "cuda":
-                torch.cuda.empty_cache()
+            torch.cuda.empty_cache()
 
     def __enter__(self) -> Self:
         return self

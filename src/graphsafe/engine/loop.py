@@ -84,7 +84,7 @@ class Loop:
             return action()
 
     def prepare(self) -> None:
-        with self._turn(), self._lock:
+        with self._turn(), self._lock, self.runner.executor.on_device():
             self.runner.prepare()
 
     def forget_prefixes(self) -> None:
@@ -100,7 +100,7 @@ class Loop:
                 it: StepCounts(self._steps[it, True], self._steps[it, False]) for it in get_args(StepKind)
             }
             return EngineStats(
-                graphs=self.runner.graph_stats(),
+                graphs=self.runner.executor.graph_stats(),
                 steps=self._steps.total(),
                 replayed_steps=sum(it.replayed for it in by_kind.values()),
                 decode_steps=sum(by_kind["decode"]),
@@ -146,7 +146,7 @@ class Loop:
     def _launch(self) -> None:
         plan = self._scheduler.plan()
         self._due, self._in_flight = self._in_flight, []
-        with self.runner.on_device():
+        with self.runner.executor.on_device():
             self._in_flight, replayed = self.runner.launch(plan)
         for launched in self._in_flight:
             self._held.logits |= launched.held
@@ -164,7 +164,7 @@ class Loop:
         self._counts["generated_tokens"] += len(delivered)
         self._settle(delivered)
         if self._held.logits:
-            with self.runner.on_device():
+            with self.runner.executor.on_device():
                 self._sample_held()
 
     def _sample_held(self) -> None:

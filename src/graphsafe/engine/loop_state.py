@@ -22,9 +22,7 @@ class LoopState:
         self.progress = torch.zeros(slots, dtype=torch.int32, device=device)
         self._rules = torch.zeros(slots, len(Rule), dtype=torch.float32, device=device)
         self._seeds = torch.zeros(slots, dtype=torch.int64, device=device)
-        self._exits = torch.zeros(
-            slots, limits.pages_per_slot * PAGE_TOKENS, dtype=torch.uint8, device=device
-        )
+        self.exits = torch.zeros(slots, limits.pages_per_slot * PAGE_TOKENS, dtype=torch.uint8, device=device)
         # The least and the most progress that a stage takes, and what it makes of it.
         self._ready_for: dict[Stage, tuple[int, int, int | None]] = {
             "enter": (BETWEEN, BETWEEN, 0),
@@ -38,9 +36,9 @@ class LoopState:
         self._rules[slot].copy_(rule, non_blocking=True)
         self.progress[slot].fill_(BETWEEN)
         self._seeds[slot].fill_(looping.seed)
-        self._exits[slot].fill_(looping.most - 1)
+        self.exits[slot].fill_(looping.most - 1)
         if earlier := [loops - 1 for loops in looping.exits]:  # It was preempted.
-            own = self._exits[slot, looping.prompt_length - 1 :][: len(earlier)]
+            own = self.exits[slot, looping.prompt_length - 1 :][: len(earlier)]
             own.copy_(transfers.stage(earlier, np.uint8), non_blocking=True)
 
     def ready(self, stage: Stage, rows: Tensor) -> Tensor:
@@ -50,7 +48,7 @@ class LoopState:
         cells, depths = locate(
             rows, batch.owners, batch.slots, batch.positions, batch.page_table, self.progress, PAGE_TOKENS
         )
-        return replace(batch, cells=cells, depths=depths, exits=self._exits)
+        return replace(batch, cells=cells, depths=depths, exits=self.exits)
 
     def enter(self, batch: Batch) -> None:
         assert batch.cells is not None
@@ -73,7 +71,7 @@ class LoopState:
             batch.positions,
             batch.cells,
             batch.depths,
-            self._exits,
+            self.exits,
             self.progress,
             self._rules,
         )

@@ -1,4 +1,4 @@
-"""Divides a device's memory among weights, graphs, slots and pages, before any of them is allocated."""
+"""Divides each device's memory among weights, graphs, slots and pages, before any of them is allocated."""
 
 import os
 from contextlib import suppress
@@ -10,9 +10,10 @@ import torch
 from graphsafe.cache.allocator import PAGE_TOKENS, pages_for
 from graphsafe.cache.state import state_bytes
 from graphsafe.engine.limits import Limits
-from graphsafe.engine.loading import Outline
 from graphsafe.engine.step import DeviceStep
 from graphsafe.errors import InputError
+from graphsafe.layers.away import devices_of
+from graphsafe.models.checkpoint import Built
 
 _MODEST_TOKENS = 65_536
 _GRAPH_RESERVE_BYTES, _RESERVED_FOR_TOKENS = 1 << 30, 2048  # Larger steps get more, in proportion.
@@ -27,24 +28,47 @@ def available_bytes(device: torch.device, utilization: float | None) -> int:
 
 
 def plan_memory(
-    outlines: list[Outline], wanted: Limits, device: torch.device, utilization: float | None
+    outlines: list[Built],
+    wanted: Limits,
+    utilization: float | None,
+    modest_tokens: int | None = None,
+    neighbours: int = 1,
 ) -> Limits:
-    """`wanted.slots` is an upper bound. `wanted.pages` is exact, or 0 for a choice.
+    """What fits on every device. `wanted.slots` is an upper bound. `wanted.pages` is exact, or 0 to choose.
 
-    Slots get at most half of the room that weights and graphs leave. Unless it is told how much of a GPU to
-    fill, the engine aims to leave half of that room to others.
+    `modest_tokens` replaces the usual size that is chosen. So many `neighbours` share the host's memory.
     """
-    budget, fills = available_bytes(device, utilization), utilization is not None and device.type == "cuda"
+    modest = pages_for(modest_tokens or max(wanted.max_length, _MODEST_TOKENS))
+    plans = []
+    for device in dict.fromkeys(device for it in outlines for device in it.weights.bytes_on):
+        budget = available_bytes(device, utilization) // (neighbours if device.type == "cpu" else 1)
+        fills = utilization is not None and device.type == "cuda"
+        plans.append(_plan_device(outlines, wanted, device, budget, None if fills else modest))
+    return replace(wanted, pages=min(it.pages for it in plans), slots=min(it.slots for it in plans))
+
+
+def _plan_device(
+    outlines: list[Built], wanted: Limits, device: torch.device, budget: int, modest_pages: int | None
+) -> Limits:
+    """Slots get at most half of the room that weights and graphs leave.
+
+    Without `modest_pages` it fills the budget. Otherwise it aims to leave half of that room to others.
+    """
     graph_bytes = _GRAPH_RESERVE_BYTES * max(wanted.step_tokens, _RESERVED_FOR_TOKENS) // _RESERVED_FOR_TOKENS
     graph_bytes *= device.type == "cuda"
-    specs = [spec for it in outlines for spec in it.model.state]
-    weight_bytes = sum(it.weight_bytes for it in outlines)
+    (model, weights), fills = outlines[0], modest_pages is None
+    every = [spec for it in outlines for spec in it.model.state]
+    specs = [
+        spec for spec, its in devices_of(every, weights.layout.device, weights.away).items() if its == device
+    ]
+    weight_bytes = sum(it.weights.bytes_on[device] for it in outlines)
+    tables = (device == weights.layout.device) + sum(it.device == device for it in weights.away)
     page_bytes, context = state_bytes(specs, 1, 0), pages_for(wanted.max_length)
 
     def slot_bytes(slots: int) -> int:
         limits = replace(wanted, slots=slots, pages=wanted.pages or context)
-        state = state_bytes(specs, 0, limits.all_slots + 1)
-        return state + DeviceStep.working_bytes(outlines[0].model.vocab_size, limits)
+        state = state_bytes(specs, 0, limits.all_slots + 1) + tables * DeviceStep.table_bytes(limits)
+        return state + (device == weights.layout.device) * DeviceStep.sampling_bytes(model.vocab_size, limits)
 
     room = budget - weight_bytes - graph_bytes - page_bytes * (1 + wanted.pages)  # One page is reserved.
     share = room // (2 if page_bytes and not wanted.pages else 1) // (1 if fills else 2)
@@ -56,8 +80,7 @@ def plan_memory(
         most = left // page_bytes
         # A host's budget is all of its memory, and the prefix cache would fill whatever it was given.
         spared = most // 2 if device.type == "cpu" else max(most // 2, min(most, context))
-        modest = min(max(context, pages_for(_MODEST_TOKENS)), spared)
-        pages = max(1, min(useful, most if fills else modest))
+        pages = max(1, min(useful, most if modest_pages is None else min(modest_pages, spared)))
         left -= pages * page_bytes
     if left < 0:
         sizes = weight_bytes, page_bytes * (1 + pages), slot_bytes(slots), graph_bytes
@@ -70,7 +93,9 @@ def _refusal(sizes: tuple[int, int, int, int], pages: int, budget: int, device: 
         f"{size / 2**30:.2f} GiB" for size in (*sizes, sum(sizes), budget)
     )
     if sizes[0] > available_bytes(device, None):
-        advice = "use a smaller model or dtype, or a device with more free memory"
+        advice = (
+            "use a smaller model or dtype, or spread it out with cpu_moe, device_map or tensor_parallel_size"
+        )
     elif device.type == "cpu":
         advice = "lower kv_cache_tokens"
     else:

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from graphsafe.engine.ranks.launch import Launch
 from graphsafe.errors import InputError, brief, require_choice
 from graphsafe.models.settings import stored_dtype
 
@@ -32,6 +33,18 @@ def choose_device(name: str | torch.device) -> torch.device:
             f"device {device} does not exist: torch sees {torch.cuda.device_count()} CUDA devices"
         )
     return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
+
+
+def device_of_rank(first: torch.device, launch: Launch) -> torch.device:
+    """A host's ranks take its GPUs in order, from the one that `device` names."""
+    if first.type == "cpu":
+        return first
+    if first.index + launch.local_size > (count := torch.cuda.device_count()):
+        raise InputError(
+            f"tensor_parallel_size={launch.size} needs {first} to cuda:{first.index + launch.local_size - 1} "
+            f"on this host, and torch sees {count} CUDA device{'s' * (count != 1)}"
+        )
+    return torch.device("cuda", first.index + launch.local_rank)
 
 
 def named_dtype(name: str | torch.dtype) -> torch.dtype | None:

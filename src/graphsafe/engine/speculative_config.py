@@ -8,14 +8,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
+from graphsafe.cache.state import is_recurrent
 from graphsafe.engine.loading import Models
 from graphsafe.engine.speculation import Speculation
 from graphsafe.errors import InputError, brief, require_choice, require_integer, require_number
 from graphsafe.kernels.drafts import MAX_DRAFTS
 from graphsafe.models.looped import Looped
 from graphsafe.models.model import Model
+from graphsafe.models.weights import Weights
 
 _MAX_LOOKUP, _USUAL_LOOKUP = 32, 8
 _COMMON_KEYS = "method", "num_speculative_tokens", "step_cost"
@@ -74,9 +74,7 @@ class SpeculativeConfig:
                 "speculative_config with method 'draft_model' needs a model: a hub name or a folder"
             )
 
-    def fit(
-        self, models: Models, step_tokens: int, end_tokens: frozenset[int], device: torch.device
-    ) -> Speculation:
+    def fit(self, models: Models, step_tokens: int, end_tokens: frozenset[int]) -> Speculation:
         target, draft, model = models.target, models.draft, models.target.model
         if step_tokens <= self.drafts:
             raise InputError(
@@ -84,11 +82,16 @@ class SpeculativeConfig:
             )
         if isinstance(model, Looped) and model.shared_plane:
             raise InputError("speculative_config needs a plane for each depth, so not loop_cache='shared'")
-        costs, draft_cost = _COSTS[device.type], 0.0
+        if any(is_recurrent(it.state) for it in target.weights.away):
+            raise InputError(
+                "speculative_config cannot be combined with a device_map that takes recurrent (Mamba) layers "
+                "off the main device"
+            )
+        costs, draft_cost = _COSTS["cpu" if models.uses_host else "cuda"], 0.0
         if draft:
             _check_draft(draft.model, model)
             draft_cost = _step_bytes(*draft, costs) / _step_bytes(*target, costs)
-        recurrent = any(spec.recurrent for spec in model.state)
+        recurrent = is_recurrent(model.state)
         verify_cost = 1 + costs.experts_per_draft * self.drafts * bool(model.expert_loads)
         verify_cost *= costs.with_recurrence if recurrent else 1
         lone_row_cost = _step_bytes(*target, costs, *costs.several_tokens) / _step_bytes(*target, costs)
@@ -139,7 +142,7 @@ def _warn_if_idle(speculation: Speculation, model: Model) -> None:
 def _check_draft(draft: Model, target: Model) -> None:
     if isinstance(draft, Looped):
         raise InputError("speculative_config: a looped model cannot be the draft model")
-    if any(spec.recurrent for spec in draft.state):
+    if is_recurrent(draft.state):
         raise InputError(
             "speculative_config: a model with recurrent (Mamba) layers cannot be the draft model"
         )
@@ -151,7 +154,7 @@ def _check_draft(draft: Model, target: Model) -> None:
 
 
 def _step_bytes(
-    model: Model, weight_bytes: int, costs: _Costs, reads: float = 1, launches: float = 1
+    model: Model, weights: Weights, costs: _Costs, reads: float = 1, launches: float = 1
 ) -> float:
     loops = model.loops if isinstance(model, Looped) else 1
-    return loops * (reads * weight_bytes + launches * len(model.state) * costs.layer_bytes)
+    return loops * (reads * weights.nbytes + launches * len(model.state) * costs.layer_bytes)

@@ -1,5 +1,6 @@
 """What the device does in a step, and the tensors that it keeps from one step to the next."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import get_args
 
@@ -16,7 +17,9 @@ from graphsafe.engine.speculation import Speculation
 from graphsafe.kernels.drafts import accept, look_up
 from graphsafe.kernels.plan import Column, expand_plan
 from graphsafe.kernels.sampling import sample, sample_ahead
+from graphsafe.layers.away import Away, devices_of
 from graphsafe.layers.batch import Batch
+from graphsafe.layers.ranks import Ranks
 from graphsafe.models.looped import Looped
 from graphsafe.models.model import Model
 
@@ -35,6 +38,8 @@ class DeviceStep:
         piecewise: bool = False,
         speculation: Speculation | None = None,
         draft: Model | None = None,
+        away: Sequence[Away] = (),
+        ranks: Ranks | None = None,
     ) -> None:
         def zeros(*shape: int) -> Tensor:
             return torch.zeros(shape, dtype=torch.int32, device=device)
@@ -43,9 +48,9 @@ class DeviceStep:
             return torch.empty(rows, model.vocab_size, dtype=dtype, device=device)
 
         self.model, self.limits, self.device, self.speculation = model, limits, device, speculation
-        self._drafter, self._piecewise = draft or model, piecewise
+        self.away, self._drafter, self._piecewise, self._ranks = away, draft or model, piecewise, ranks
         specs = [*model.state, *(draft.state if draft else ())]
-        self.store = StateStore(specs, limits.pages, limits.all_slots, device)
+        self.store = StateStore(devices_of(specs, device, away), limits.pages, limits.all_slots)
         self.state = self.store.tensors
         # Rows, then token ids. With one for each stage, steady decoding never has to change any.
         self.plans = {it: zeros(limits.slots * len(Column) + limits.step_tokens) for it in get_args(Stage)}
@@ -63,14 +68,19 @@ class DeviceStep:
         if speculation and speculation.fences:
             self._fences[[*speculation.fences]] = 1
         self.loops = LoopState(model, limits, device) if isinstance(model, Looped) else None
+        for part in away:
+            part.settle(self.state, self.page_table, self.loops.exits if self.loops else None)
 
     @staticmethod
-    def working_bytes(vocab_size: int, limits: Limits) -> int:
-        """The size of the tables that are as wide as the vocabulary or as long as the context."""
-        by_slot = 4 * (2 * vocab_size + limits.pages_per_slot + limits.history_tokens)
-        by_slot += limits.looped * limits.pages_per_slot * PAGE_TOKENS
-        masks = limits.slots * -(-vocab_size // 8)
+    def sampling_bytes(vocab_size: int, limits: Limits) -> int:
+        """The size of what is as wide as the vocabulary, and of the tokens that slots remember."""
+        by_slot, masks = 4 * (2 * vocab_size + limits.history_tokens), limits.slots * -(-vocab_size // 8)
         return 4 * _logit_rows(limits) * vocab_size + (limits.all_slots + 1) * by_slot + masks
+
+    @staticmethod
+    def table_bytes(limits: Limits) -> int:
+        """The size of the tables by which attention finds its tokens."""
+        return (limits.all_slots + 1) * limits.pages_per_slot * (4 + limits.looped * PAGE_TOKENS)
 
     def run(self, stage: Stage, shape: StepShape) -> tuple[Tensor, Tensor] | None:
         """Carry out the stage's plan. The last two stages return tokens, and the hidden states."""
@@ -142,6 +152,8 @@ class DeviceStep:
         ):
             banned = (mask[:, :, None] & self._mask_bits) == 0
             part.masked_fill_(banned.flatten(1)[:, : part.shape[1]], -torch.inf)
+        if self._ranks:  # Only the first has the masks, and the user's processors.
+            self._ranks.copy_from_leader(logits)
         return sample(logits, self.held_rows[:rows], self.lengths, self.history, self.bias, self.occurrences)
 
     def rank(self, rows: int, width: int) -> tuple[Tensor, Tensor]:

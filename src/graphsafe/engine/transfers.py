@@ -1,7 +1,7 @@
 """Copies between host and device that never make the host wait."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 
 import numpy as np
 import torch
@@ -10,17 +10,24 @@ from torch import Tensor
 
 
 class Transfers:
-    """All of an engine's device work goes on one stream, whichever thread drives it.
+    """All of an engine's device work goes on one stream of each GPU, whichever thread drives it.
 
     Staging buffers come from torch's pinned allocator, which reuses one only after its copy has ended.
     """
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, others: Sequence[torch.device] = ()) -> None:
         self._device = device
+        self._other_streams = [torch.cuda.current_stream(it) for it in others if it.type == "cuda"]
         self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
 
     def on_stream(self) -> AbstractContextManager[object]:
-        return torch.cuda.stream(self._stream) if self._stream else nullcontext()
+        main = torch.cuda.stream(self._stream) if self._stream else nullcontext()
+        if not self._other_streams:
+            return main
+        every = ExitStack()
+        for context in (*map(torch.cuda.stream, self._other_streams), main):
+            every.enter_context(context)
+        return every
 
     def stage(self, values: ArrayLike, dtype: type = np.int32) -> Tensor:
         host = torch.from_numpy(np.array(values, dtype=dtype))

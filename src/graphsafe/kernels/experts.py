@@ -1,15 +1,28 @@
 """A mixture of experts: choosing each token's experts, and adding what they make of it."""
 
+from collections import Counter
+from functools import cache
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from graphsafe.kernels.linear import ACTIVATIONS
+from graphsafe.kernels.linear import ACTIVATIONS, times
 from graphsafe.kernels.registry import operator
 
 NO_EXPERT = -1
 MXFP4_BLOCK = 32  # Weights that share a scale.
 _MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+_UNPACKED_AT_ONCE_BYTES = 2 << 20  # What this becomes stays in the processor's cache.
+
+
+class Matrices(NamedTuple):
+    """One projection of every expert. With scales, the weight is MXFP4."""
+
+    weight: Tensor
+    scales: Tensor | None = None
+    bias: Tensor | None = None
 
 
 @operator(writes=("loads",), early_reads=("slots",))
@@ -44,41 +57,72 @@ def mix_experts(
     activation: str,
     alpha: float,
     limit: float,
+    accumulate: bool,
 ) -> None:
-    """`stream += sum(share * down[expert] @ gated(up[expert] @ rms_norm(stream, gain)))`.
+    """`stream (+)= sum(share * down[expert] @ gated(up[expert] @ rms_norm(stream, gain)))`.
 
     up: [experts, 2 inner, hidden], the gates first. down: [experts, hidden, inner].
     A matrix with scales is MXFP4: uint8 with two weights a byte, and one scale for MXFP4_BLOCK of them.
     The activation "clamped" is gpt-oss's, and the only one that reads `alpha` and `limit`.
     """
+    normed = functional.rms_norm(stream, gain.shape, gain, eps)
+    matrices = Matrices(up, up_scales, up_bias), Matrices(down, down_scales, down_bias)
+    total = mix_on_host(normed, experts, shares, *matrices, activation, alpha, limit)
+    stream.copy_(total.add_(stream) if accumulate else total)
 
-    def times(x: Tensor, expert: int, weight: Tensor, scales: Tensor | None, bias: Tensor | None) -> Tensor:
-        matrix = (
-            weight[expert] if scales is None else unpack_mxfp4(weight[expert], scales[expert]).to(x.dtype)
-        )
-        return functional.linear(x, matrix, None if bias is None else bias[expert])
 
-    normed, total = functional.rms_norm(stream, gain.shape, gain, eps), stream.to(torch.float32, copy=True)
-    for expert in sorted(set(experts.flatten().tolist()) - {NO_EXPERT}):
-        tokens, choices = (experts == expert).nonzero(as_tuple=True)
-        gate, value = times(normed[tokens], expert, up, up_scales, up_bias).chunk(2, 1)
-        if activation == "clamped":
-            gate = gate.clamp(max=limit)
-            inner = gate * (alpha * gate).sigmoid() * (value.clamp(-limit, limit) + 1)
-        else:
-            inner = ACTIVATIONS[activation](gate) * value
-        made = times(inner, expert, down, down_scales, down_bias)
-        total.index_add_(0, tokens, made * shares[tokens, choices, None])
-    stream.copy_(total)
+def mix_on_host(
+    normed: Tensor,
+    experts: Tensor,
+    shares: Tensor,
+    up: Matrices,
+    down: Matrices,
+    activation: str,
+    alpha: float,
+    limit: float,
+) -> Tensor:
+    """The sum that `mix_experts` adds, in float32. Only the products are done an expert at a time."""
+    chosen, total = experts.flatten().tolist(), torch.zeros_like(normed, dtype=torch.float32)
+    order = sorted((pair for pair, it in enumerate(chosen) if it != NO_EXPERT), key=chosen.__getitem__)
+    if not order:
+        return total
+    counts, pairs = Counter(map(chosen.__getitem__, order)), torch.tensor(order, device=normed.device)
+    tokens = pairs // experts.shape[1]
+
+    def by_expert(x: Tensor, matrices: Matrices) -> Tensor:
+        groups = zip(x.split_with_sizes([*counts.values()]), counts, strict=True)
+        return torch.cat([_times_expert(rows, expert, *matrices) for rows, expert in groups])
+
+    gate, value = by_expert(normed.index_select(0, tokens), up).chunk(2, 1)
+    if activation == "clamped":
+        gate = gate.clamp(max=limit)
+        inner = gate * (alpha * gate).sigmoid() * (value.clamp(-limit, limit) + 1)
+    else:
+        inner = ACTIVATIONS[activation](gate) * value
+    return total.index_add_(0, tokens, by_expert(inner, down) * shares.take(pairs)[:, None])
+
+
+def _times_expert(
+    x: Tensor, expert: int, weight: Tensor, scales: Tensor | None, bias: Tensor | None
+) -> Tensor:
+    if scales is None:
+        y = times(x, weight[expert])
+    else:
+        rows = max(1, _UNPACKED_AT_ONCE_BYTES // weight.shape[2])
+        parts = zip(weight[expert].split(rows), scales[expert].split(rows), strict=True)
+        y = torch.cat([times(x, unpack_mxfp4(*part).to(x.dtype)) for part in parts], 1)
+    return y if bias is None else y.add_(bias[expert])
 
 
 def unpack_mxfp4(packed: Tensor, scales: Tensor) -> Tensor:
-    """In float32. A byte's low half comes first, and a scale is an exponent with a bias of 127."""
-    values = torch.tensor(
-        [*_MAGNITUDES, *(-it for it in _MAGNITUDES)], dtype=torch.float32, device=packed.device
-    )
-    by_byte = torch.cartesian_prod(values, values).flip(1).view(torch.int64).flatten()  # Two values an item.
-    blocks = (
-        by_byte.index_select(0, packed.flatten().int()).view(torch.float32).view(*scales.shape, MXFP4_BLOCK)
-    )
-    return blocks.mul_(torch.exp2(scales.float() - 127)[..., None]).flatten(-2)
+    """In bfloat16, which is exact. A byte's low half comes first, and a scale is a float's exponent bits."""
+    table = _four_weights_by_code().expand(*packed.shape[:-1], -1)
+    blocks = table.gather(-1, packed.view(torch.uint16).long()).view(torch.bfloat16)
+    factors = (scales.to(torch.int16) << 7).view(torch.bfloat16)
+    return blocks.view(*scales.shape, MXFP4_BLOCK).mul_(factors[..., None]).flatten(-2)
+
+
+@cache
+def _four_weights_by_code() -> Tensor:
+    values = torch.tensor([*_MAGNITUDES, *(-it for it in _MAGNITUDES)], dtype=torch.bfloat16, device="cpu")
+    return torch.cartesian_prod(*[values] * 4).flip(1).view(torch.int64).flatten()

@@ -58,6 +58,15 @@ def _one_row(x: Tensor, weight: Tensor, gain: Tensor | None, eps: float) -> Tens
     if gain is not None:
         length = torch.linalg.vector_norm(x, dtype=torch.float32).item()
         x = x.mul((length * length / len(gain) + eps or math.nan) ** -0.5).mul_(gain).to(weight.dtype)
+    return times(x, weight)
+
+
+def times(x: Tensor, weight: Tensor) -> Tensor:
+    """`x @ weight.T` on the host."""
+    if len(x) > 1:
+        return functional.linear(x, weight)
+    if x.itemsize == 2:
+        return torch.mv(weight, x[0])[None]
     # BLAS often gives a matrix-vector product one thread. A batch of them gets every thread.
     parts = _parts(len(weight), torch.get_num_threads())
     return torch.bmm(x.expand(parts, 1, -1), weight.view(parts, -1, x.shape[1]).mT).view(1, -1)

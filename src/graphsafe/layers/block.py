@@ -8,7 +8,7 @@ from torch import Tensor
 
 from graphsafe.cache.state import StateSpec
 from graphsafe.layers.batch import Batch
-from graphsafe.layers.linear import Linear
+from graphsafe.layers.linear import LayerNorm, Linear
 
 
 class Block(Protocol):
@@ -18,6 +18,16 @@ class Block(Protocol):
 
     def add_to(self, stream: Tensor, batch: Batch) -> None:
         """Add its result to the residual stream, in place."""
+
+
+def add_all(blocks: Sequence[Block], stream: Tensor, batch: Batch) -> Tensor:
+    for block in blocks:
+        block.add_to(stream, batch)
+    return stream
+
+
+def state_of(blocks: Sequence[Block]) -> list[StateSpec]:
+    return [spec for block in blocks for spec in block.state]
 
 
 class Branch:
@@ -43,6 +53,17 @@ class MLP(Branch):
 
     def inner(self, stream: Tensor, batch: Batch) -> Tensor:
         return self.up(stream)
+
+
+@dataclass(eq=False)
+class NormOfStream:
+    """For a model that norms after each block."""
+
+    norm: LayerNorm
+    state = ()
+
+    def add_to(self, stream: Tensor, batch: Batch) -> None:
+        stream.copy_(self.norm(stream))
 
 
 @dataclass(eq=False)

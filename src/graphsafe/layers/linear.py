@@ -6,6 +6,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from graphsafe.kernels.linear import project
+from graphsafe.layers.ranks import Ranks
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +39,7 @@ class Linear:
     norm: RMSNorm | LayerNorm | None = None
     activation: str = "none"
     gated: bool = False
+    ranks: Ranks | None = None  # Each has some of the inputs, and their results are summed.
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.write(self.weight.new_empty(len(x), len(self.weight) // (2 if self.gated else 1)), x)
@@ -46,5 +48,15 @@ class Linear:
         gain, eps = (self.norm.gain, self.norm.eps) if isinstance(self.norm, RMSNorm) else (None, 0.0)
         if isinstance(self.norm, LayerNorm):
             x = self.norm(x)
-        project(out, x, self.weight, self.bias, gain, eps, self.activation, accumulate)
-        return out
+        leads = self.ranks is None or self.ranks.leads
+        project(
+            out,
+            x,
+            self.weight,
+            self.bias if leads else None,
+            gain,
+            eps,
+            self.activation,
+            accumulate and leads,
+        )
+        return self.ranks.sum(out) if self.ranks else out

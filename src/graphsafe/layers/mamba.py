@@ -1,6 +1,6 @@
 """The Mamba-2 mixer."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -12,6 +12,7 @@ from graphsafe.kernels.mamba import recur
 from graphsafe.layers.batch import Batch
 from graphsafe.layers.block import Branch
 from graphsafe.layers.linear import Linear, RMSNorm
+from graphsafe.layers.ranks import Ranks
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class Mamba(Branch):
     skip: Tensor
     norm: RMSNorm | None
     out: Linear
+    ranks_in_group: int = 1  # `settings` are this rank's. With more ranks than groups, a norm spans several.
 
     def __post_init__(self) -> None:
         settings = self.settings
@@ -57,8 +59,8 @@ class Mamba(Branch):
         self._gates_first = not (self.norm and settings.norm_before_gate)
         # What a norm will scale down can be too large for float16.
         self._inner_dtype = torch.float32 if self.norm else self.taps.dtype
-        if self.norm and self._gates_first and settings.groups == 1:  # The usual case costs no kernel.
-            self.norm, self.out = None, Linear(self.out.weight, self.out.bias, self.norm)
+        if self.norm and self._gates_first and settings.groups == self.ranks_in_group == 1:
+            self.norm, self.out = None, replace(self.out, norm=self.norm)  # The usual case costs no kernel.
 
     @property
     def state(self) -> tuple[SlotState, SlotState]:
@@ -90,8 +92,17 @@ class Mamba(Branch):
             batch.commits.append(partial(run, False))
         if self.norm is None:
             return y
-        groups = y.unflatten(1, (settings.groups, -1))
-        y = functional.rms_norm(groups, groups.shape[2:], eps=self.norm.eps).flatten(1)
+        if self.out.ranks and self.ranks_in_group > 1:
+            y *= (self._mean_square(y, self.out.ranks) + self.norm.eps).rsqrt()
+        else:
+            groups = y.unflatten(1, (settings.groups, -1))
+            y = functional.rms_norm(groups, groups.shape[2:], eps=self.norm.eps).flatten(1)
         if not self._gates_first:
             y *= functional.silu(projected[:, : settings.inner_width])
         return torch.mul(y, self.norm.gain, out=projected.new_empty(y.shape))
+
+    def _mean_square(self, y: Tensor, ranks: Ranks) -> Tensor:
+        """Over the whole of this rank's group."""
+        groups, own = ranks.size // self.ranks_in_group, ranks.rank // self.ranks_in_group
+        by_group = functional.pad(y.square().mean(1, keepdim=True), (own, groups - 1 - own))
+        return ranks.sum(by_group)[:, own, None] / self.ranks_in_group

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from graphsafe.cache.state import StateSpec
 from graphsafe.kernels.norms import add_and_norm
 from graphsafe.layers.batch import Batch
 from graphsafe.layers.block import Branch
@@ -19,11 +20,23 @@ class Sandwich:
     norms_sum: bool  # Whether `after` covers the sum with the stream, or only the branch's result.
 
 
-def add_all(sandwiches: Sequence[Sandwich], stream: Tensor, batch: Batch) -> Tensor:
-    """In place. One kernel does both the norm after a branch and the one before the next."""
-    x = sandwiches[0].before(stream) if sandwiches else stream
-    # The last has no next. It is given the first, and that result is dropped.
-    for own, following in zip(sandwiches, (*sandwiches[1:], *sandwiches[:1]), strict=True):
-        result = own.branch.out(own.branch.inner(x, batch))
-        x = add_and_norm(stream, result, own.after.gain, following.before.gain, own.after.eps, own.norms_sum)
-    return stream
+@dataclass(frozen=True, eq=False)
+class Sandwiches:
+    """One kernel does both the norm after a branch and the one before the next."""
+
+    every: Sequence[Sandwich]
+
+    @property
+    def state(self) -> list[StateSpec]:
+        return [spec for it in self.every for spec in it.branch.state]
+
+    def add_to(self, stream: Tensor, batch: Batch) -> None:
+        first, *rest = self.every
+        x = first.before(stream)
+        # The last has no next. It is given the first, and that result is dropped.
+        for own, following in zip(self.every, (*rest, first), strict=True):
+            result, gains = (
+                own.branch.out(own.branch.inner(x, batch)),
+                (own.after.gain, following.before.gain),
+            )
+            x = add_and_norm(stream, result, *gains, own.after.eps, own.norms_sum)

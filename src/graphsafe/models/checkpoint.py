@@ -2,19 +2,27 @@
 
 import os
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from graphsafe.errors import CheckpointError, InputError
 from graphsafe.models.config import family_of, parse_config, read_json
 from graphsafe.models.families import FAMILIES
+from graphsafe.models.layout import Layout
 from graphsafe.models.looped_config import LOOPED_FAMILIES
 from graphsafe.models.mamba2 import from_mamba_ssm
 from graphsafe.models.model import Model
 from graphsafe.models.source import Source
-from graphsafe.models.tensor_files import open_tensors
+from graphsafe.models.tensor_files import TensorFiles
 from graphsafe.models.weights import Weights
+
+_ON_HOST = Layout(torch.device("cpu"))
+
+
+class Built(NamedTuple):
+    model: Model
+    weights: Weights
 
 
 class Checkpoint:
@@ -37,17 +45,19 @@ class Checkpoint:
             )
 
     @cached_property
-    def _tensors(self) -> dict[str, torch.Tensor]:
-        return open_tensors(self._source.fetch_weights())
+    def _files(self) -> TensorFiles:
+        return TensorFiles(self._source.fetch_weights())
 
-    def build(self, dtype: torch.dtype, device: torch.device, *, dummy: bool) -> tuple[Model, Weights]:
-        """The model with every tensor checked and allocated. `Weights.fill` makes it usable.
+    def outline(self, dtype: torch.dtype, layout: Layout = _ON_HOST, *, dummy: bool = True) -> Built:
+        """The model with every tensor checked. It takes no memory, and tells how much it would."""
+        weights = Weights(None if dummy else self._files, dtype, layout, outline=True)
+        return Built(FAMILIES[self.family](self.config, weights), weights)
 
-        On the meta device it takes no memory, and tells how much it would.
-        """
-        weights = Weights(None if dummy else self._tensors, dtype, device)
+    def build(self, dtype: torch.dtype, layout: Layout, *, dummy: bool) -> Built:
+        """The model with every tensor allocated. `Weights.fill` makes it usable."""
+        weights = Weights(None if dummy else self._files, dtype, layout, outline=False)
         try:
-            return FAMILIES[self.family](self.config, weights), weights
+            return Built(FAMILIES[self.family](self.config, weights), weights)
         except torch.OutOfMemoryError:
-            placed = f"{weights.nbytes / 2**30:.1f} GiB"
+            device, placed = weights.device, f"{weights.bytes_on[weights.device] / 2**30:.1f} GiB"
             raise CheckpointError(f"the weights do not fit on {device}: it was full after {placed}") from None

@@ -5,20 +5,18 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from graphsafe.cache.state import StateSpec, Variants
 from graphsafe.layers.batch import Batch
-from graphsafe.layers.block import Block
-from graphsafe.layers.linear import Linear
+from graphsafe.layers.block import Block, add_all, state_of
 from graphsafe.layers.rope import Rope
+from graphsafe.layers.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True, eq=False)
 class Decoder:
-    embedding: Tensor
+    vocabulary: Vocabulary
     blocks: Sequence[Block]
-    head: Linear
     rope: Rope | None
     context_length: int
     expert_loads: Sequence[Tensor] = ()
@@ -27,11 +25,11 @@ class Decoder:
 
     @property
     def vocab_size(self) -> int:
-        return len(self.embedding)
+        return self.vocabulary.size
 
     @property
     def state(self) -> list[StateSpec]:
-        return [spec for block in self.blocks for spec in block.state]
+        return state_of(self.blocks)
 
     @property
     def variants(self) -> Variants:
@@ -40,18 +38,16 @@ class Decoder:
     def forward(self, batch: Batch) -> Tensor:
         if self.rope:
             batch = replace(batch, turns=self.rope.turns(batch))
-        stream = functional.embedding(batch.token_ids, self.embedding)
+        stream = self.vocabulary.embed(batch.token_ids)
         if self.wide_stream:
             stream = stream.to(torch.float32)
         if self.embedding_factor != 1:
             stream *= self.embedding_factor
-        for block in self.blocks:
-            block.add_to(stream, batch)
-        return stream
+        return add_all(self.blocks, stream, batch)
 
     def empty_hidden(self, tokens: int) -> Tensor:
-        dtype = torch.float32 if self.wide_stream else None
-        return self.embedding.new_empty(tokens, self.embedding.shape[1], dtype=dtype)
+        table, dtype = self.vocabulary.table, torch.float32 if self.wide_stream else None
+        return table.new_empty(tokens, table.shape[1], dtype=dtype)
 
     def write_logits(self, out: Tensor, hidden: Tensor) -> None:
-        self.head.write(out, hidden)
+        self.vocabulary.write_logits(out, hidden)

@@ -14,8 +14,8 @@ from graphsafe.models.weights import Weights
 def falcon_h1(config: Any, weights: Weights) -> Decoder:
     parts, number = Parts(config, weights), partial(number_of, config)
     settings = replace(mamba_settings_of(config), norm_before_gate=bool(config.mamba_norm_before_gate))
-    blocks: list[Block] = []
-    for layer in parts.layers():
+
+    def blocks(_: int, layer: str) -> list[Block]:
         norm = parts.norm(f"{layer}.input_layernorm")
         attention = parts.attention(
             f"{layer}.self_attn",
@@ -40,9 +40,10 @@ def falcon_h1(config: Any, weights: Weights) -> Decoder:
         )
         norm, factors = parts.norm(f"{layer}.pre_ff_layernorm"), numbers_of(config, "mlp_multipliers", 2)
         mlp = parts.mlp(f"{layer}.feed_forward", norm, bias=config.mlp_bias, factors=factors)
-        blocks += [SideBySide(attention, mamba), mlp]
+        return [SideBySide(attention, mamba), mlp]
+
     return parts.decoder(
-        blocks,
+        parts.layers(blocks),
         norm="model.final_layernorm",
         embedding_factor=number("embedding_multiplier"),
         logit_factor=number("lm_head_multiplier"),

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from graphsafe.errors import CheckpointError
-from graphsafe.kernels.experts import MXFP4_BLOCK
-from graphsafe.layers.experts import Experts, Matrices
+from graphsafe.kernels.experts import MXFP4_BLOCK, Matrices
+from graphsafe.layers.experts import Experts
 from graphsafe.layers.linear import RMSNorm
 from graphsafe.models.decoder import Decoder
+from graphsafe.models.layout import Size
 from graphsafe.models.llama import llama_like
 from graphsafe.models.parts import Parts
 from graphsafe.models.settings import expert_count_of, number_of, require_setting, windows_of
@@ -24,33 +25,43 @@ def gpt_oss(config: Any, weights: Weights) -> Decoder:
     alpha, limit = number_of(config, "swiglu_alpha", 1.702), number_of(config, "swiglu_limit", 7.0, least=0)
     said_packed = bool(getattr(config, "quantization_config", None))
 
-    def matrices(name: str, halves: int, outputs: int, inputs: int) -> Matrices:
+    def is_packed(name: str) -> bool:
+        """A model that was unpacked and saved again often keeps its quantization_config."""
+        packed = weights.has(f"{name}_blocks") or (said_packed and not weights.has(name))
+        if packed and (odd := [it for it in (hidden, inner) if it % MXFP4_BLOCK]):
+            raise CheckpointError(
+                f"config.json: MXFP4 needs widths in multiples of {MXFP4_BLOCK}, not {odd[0]}"
+            )
+        return packed
+
+    def projection(name: str, halves: int, outputs: Size, inputs: Size) -> Matrices:
         """The checkpoint alternates the rows of two halves. We keep one half after the other."""
 
-        def take(suffix: str, *tail: int, dtype: torch.dtype | None = None) -> Tensor:
+        def take(suffix: str, *tail: Size, dtype: torch.dtype | None = None) -> Tensor:
             whole = weights.empty(count, halves, outputs, *tail, dtype=dtype)
-            weights.place(name + suffix, whole.transpose(1, 2), (count, halves * outputs, *tail))
+            weights.place(name + suffix, whole.transpose(1, 2), (count, outputs * halves, *tail))
             return whole.flatten(1, 2)
 
-        # A model that was unpacked and saved again often keeps its quantization_config.
-        if weights.has(f"{name}_blocks") or (said_packed and not weights.has(name)):
-            if inputs % MXFP4_BLOCK:
-                raise CheckpointError(
-                    f"config.json: MXFP4 needs widths in multiples of {MXFP4_BLOCK}, not {inputs}"
-                )
+        if is_packed(name):
             blocks = take("_blocks", inputs // MXFP4_BLOCK, MXFP4_BLOCK // 2, dtype=torch.uint8)
             return Matrices(
                 blocks.flatten(2), take("_scales", inputs // MXFP4_BLOCK, dtype=torch.uint8), take("_bias")
             )
         weight = weights.empty(count, halves, outputs, inputs)
-        weights.place(name, weight.permute(0, 3, 2, 1), (count, inputs, halves * outputs))
+        weights.place(name, weight.permute(0, 3, 2, 1), (count, inputs, outputs * halves))
         return Matrices(weight.flatten(1, 2), None, take("_bias"))
 
     def experts(_: int, at: str, norm: RMSNorm) -> Experts:
-        up = matrices(f"{at}.experts.gate_up_proj", 2, inner, hidden)
-        down = matrices(f"{at}.experts.down_proj", 1, hidden, inner)
+        up, down = f"{at}.experts.gate_up_proj", f"{at}.experts.down_proj"
+        own = parts.channels(inner, MXFP4_BLOCK if is_packed(down) else None)
         return parts.experts(
-            f"{at}.router", norm, up, down, router_bias=True, activation="clamped", alpha=alpha, limit=limit
+            f"{at}.router",
+            norm,
+            lambda: (projection(up, 2, own, hidden), projection(down, 1, hidden, own)),
+            router_bias=True,
+            activation="clamped",
+            alpha=alpha,
+            limit=limit,
         )
 
     return llama_like(parts, experts, windows_of(config), qkv_bias=bias, out_bias=bias, sinks=True)

@@ -3,8 +3,9 @@
 from typing import Any
 
 from graphsafe.errors import CheckpointError
+from graphsafe.kernels.experts import Matrices
 from graphsafe.layers.block import MLP, Block, SideBySide
-from graphsafe.layers.experts import Experts, Matrices
+from graphsafe.layers.experts import Experts
 from graphsafe.layers.linear import RMSNorm
 from graphsafe.models import settings
 from graphsafe.models.decoder import Decoder
@@ -46,24 +47,28 @@ def granite(config: Any, weights: Weights) -> Decoder:
 
     def experts(at: str, norm: RMSNorm) -> Experts:
         names = _IN_MEMORY if weights.has(f"{at}.{_IN_MEMORY[0]}") else _PUBLISHED
-        up = weights.take(f"{at}.{names[0]}", count, 2 * inner, hidden)
-        down = weights.take(f"{at}.{names[1]}", count, hidden, inner)
-        weights.scale(down, residual)
-        return parts.experts(f"{at}.{names[2]}", norm, Matrices(up), Matrices(down))
+
+        def matrices() -> tuple[Matrices, Matrices]:
+            own = parts.channels(inner)
+            up = weights.take(f"{at}.{names[0]}", count, own + own, hidden)
+            down = weights.take(f"{at}.{names[1]}", count, hidden, own)
+            weights.scale(down, residual)
+            return Matrices(up), Matrices(down)
+
+        return parts.experts(f"{at}.{names[2]}", norm, matrices)
 
     def feed_forward(layer: str) -> Block:
         norm = parts.norm(f"{layer}.post_attention_layernorm")
         if not shared:
             return experts(f"{layer}.block_sparse_moe", norm)
-        up = parts.gated({f"{layer}.shared_mlp.input_linear": 2 * shared}, norm)
-        mlp = MLP(up, parts.out(f"{layer}.shared_mlp.output_linear", shared, False, residual))
+        own = parts.channels(shared)
+        up = parts.gated({f"{layer}.shared_mlp.input_linear": own + own}, norm)
+        mlp = MLP(up, parts.out(f"{layer}.shared_mlp.output_linear", own, False, residual))
         return SideBySide(mlp, experts(f"{layer}.block_sparse_moe", norm)) if count else mlp
 
-    layers = zip(
-        parts.layers(), settings.layer_kinds_of(config, "linear_attention", "full_attention"), strict=True
-    )
+    kinds = settings.layer_kinds_of(config, "linear_attention", "full_attention")
     return parts.decoder(
-        [block for layer, kind in layers for block in (mixer(layer, kind), feed_forward(layer))],
+        parts.layers(lambda index, layer: [mixer(layer, kinds[index]), feed_forward(layer)]),
         rotary=config.position_embedding_type == "rope",
         embedding_factor=settings.number_of(config, "embedding_multiplier"),
         logit_factor=1 / logits_scaling,

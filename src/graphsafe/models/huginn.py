@@ -1,5 +1,6 @@
 """Huginn: a core that refines a random state, and is shown the prelude's result again in every loop."""
 
+from functools import partial
 from typing import Any
 
 from graphsafe.cache.state import Latents
@@ -20,17 +21,18 @@ def huginn(config: Any, weights: Weights) -> Looped:
     parts, hidden = Parts(config, weights), config.hidden_size
     rope, context_length = rope_of(config, head_width_of(config), weights.device)
     prelude, core, coda = (
-        [it for index in range(count) for it in _layer(parts, f"transformer.{stage}.{index}", stage)]
+        parts.layers(
+            partial(_layer, parts, looped=stage == "core_block"),
+            f"transformer.{stage}",
+            count,
+            sandwiches=True,
+        )
         for stage, count in zip(_STAGES, config.stages, strict=True)
-    )
-    table, head = weights.embedding_and_head(
-        "transformer.wte.weight", config.vocab_size, hidden, tied=config.tie_word_embeddings
     )
     last_norm = parts.norm("transformer.ln_f")
     return Looped(
-        table,
+        parts.vocabulary("transformer.wte", last_norm),
         core,
-        Linear(head, norm=last_norm),
         rope,
         context_length,
         Latents(2 * hidden, weights.dtype),
@@ -45,25 +47,30 @@ def huginn(config: Any, weights: Weights) -> Looped:
     )
 
 
-def _layer(parts: Parts, at: str, stage: str) -> list[Sandwich]:
-    inner, norms = parts.config.intermediate_size, [parts.norm(f"{at}.norm_{it}") for it in "1234"]
-    mlp = MLP(parts.gated({f"{at}.mlp.fc": 2 * inner}, None), parts.out(f"{at}.mlp.proj", inner, bias=False))
+def _layer(parts: Parts, _: int, at: str, *, looped: bool) -> list[Sandwich]:
+    inner, norms = (
+        parts.channels(parts.config.intermediate_size),
+        [parts.norm(f"{at}.norm_{it}") for it in "1234"],
+    )
+    mlp = MLP(
+        parts.gated({f"{at}.mlp.fc": inner + inner}, None), parts.out(f"{at}.mlp.proj", inner, bias=False)
+    )
     return [
-        Sandwich(norms[0], _attention(parts, at, looped=stage == "core_block"), norms[1], norms_sum=True),
+        Sandwich(norms[0], _attention(parts, at, looped=looped), norms[1], norms_sum=True),
         Sandwich(norms[2], mlp, norms[3], norms_sum=True),
     ]
 
 
 def _attention(parts: Parts, at: str, *, looped: bool) -> Attention:
     """Huginn turns neighbouring channels, and our kernels turn a head's halves. So channels are reordered."""
-    weights, hidden, heads = parts.weights, parts.hidden, parts.config.num_attention_heads
-    qkv, out, pairs = weights.empty(3 * hidden, hidden), weights.empty(hidden, hidden), hidden // heads // 2
-    weights.place(f"{at}.attn.Wqkv.weight", qkv.view(-1, 2, pairs, hidden).transpose(1, 2), tuple(qkv.shape))
-    weights.place(f"{at}.attn.proj.weight", out.view(hidden, -1, 2, pairs).mT, tuple(out.shape))
+    weights, hidden, heads, width = parts.weights, parts.hidden, parts.heads(), head_width_of(parts.config)
+    own, pairs = heads * width, width // 2
+    qkv, out = weights.empty(own + own + own, hidden), weights.empty(hidden, own)
+    by_pair = qkv.view(-1, 2, pairs, hidden).transpose(1, 2)
+    weights.place(f"{at}.attn.Wqkv.weight", by_pair, (own + own + own, hidden))
+    weights.place(f"{at}.attn.proj.weight", out.view(hidden, -1, 2, pairs).mT, (hidden, own))
     bias = None
     if parts.config.qk_bias:
-        bias = weights.empty(3 * hidden).zero_()
-        weights.place(
-            f"{at}.attn.qk_bias", bias[: 2 * hidden].view(-1, 2, pairs).mT, (2, 1, heads, 2 * pairs)
-        )
-    return Attention(Linear(qkv, bias), Linear(out), parts.plane(looped=looped))
+        bias = weights.empty(len(qkv)).zero_()
+        weights.place(f"{at}.attn.qk_bias", bias[: 2 * int(own)].view(-1, 2, pairs).mT, (2, 1, heads, width))
+    return Attention(Linear(qkv, bias), Linear(out, ranks=weights.ranks), parts.plane(heads, looped=looped))

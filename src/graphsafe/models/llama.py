@@ -19,13 +19,13 @@ def llama_like(
     windows: Sequence[int | None] | None = None,
     **attention: Any,
 ) -> Decoder:
-    blocks: list[Block] = []
-    for index, layer in enumerate(parts.layers()):
-        norm, window = parts.norm(f"{layer}.input_layernorm"), windows[index] if windows else None
-        blocks.append(parts.attention(f"{layer}.self_attn", norm, window=window, **attention))
-        at, norm = f"{layer}.mlp", parts.norm(f"{layer}.post_attention_layernorm")
-        blocks.append(feed_forward(index, at, norm) if feed_forward else parts.mlp(at, norm))
-    return parts.decoder(blocks)
+    def layer(index: int, at: str) -> list[Block]:
+        norm, window = parts.norm(f"{at}.input_layernorm"), windows[index] if windows else None
+        mixer = parts.attention(f"{at}.self_attn", norm, window=window, **attention)
+        mlp = f"{at}.mlp", parts.norm(f"{at}.post_attention_layernorm")
+        return [mixer, feed_forward(index, *mlp) if feed_forward else parts.mlp(*mlp)]
+
+    return parts.decoder(parts.layers(layer))
 
 
 def llama(config: Any, weights: Weights) -> Decoder:

@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from graphsafe.cache.state import Latents, StateSpec, Variants
 from graphsafe.layers.batch import Batch
+from graphsafe.layers.block import Block, add_all, state_of
 from graphsafe.layers.linear import Linear, RMSNorm
 from graphsafe.layers.random_start import random_start
 from graphsafe.layers.rope import Rope
-from graphsafe.layers.sandwich import Sandwich, add_all
+from graphsafe.layers.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,9 +23,8 @@ class Looped:
     With an adapter, the state starts at random, and a token's latents are its state and the prelude's result.
     """
 
-    embedding: Tensor
-    core: Sequence[Sandwich]
-    head: Linear
+    vocabulary: Vocabulary
+    core: Sequence[Block]
     rope: Rope
     context_length: int
     latents: Latents
@@ -34,21 +33,20 @@ class Looped:
     exit_threshold: float  # For requests that name none.
     loop_norm: RMSNorm | None = None  # `close_loop` applies it, and the gate.
     gate: Linear | None = None
-    prelude: Sequence[Sandwich] = ()
+    prelude: Sequence[Block] = ()
     adapter: Linear | None = None
     coda_norm: RMSNorm | None = None
-    coda: Sequence[Sandwich] = ()
+    coda: Sequence[Block] = ()
     embedding_factor: float = 1.0
     expert_loads = ()
 
     @property
     def vocab_size(self) -> int:
-        return len(self.embedding)
+        return self.vocabulary.size
 
     @property
     def state(self) -> list[StateSpec]:
-        blocks = (*self.prelude, *self.core, *self.coda)
-        return [self.latents, *(spec for block in blocks for spec in block.branch.state)]
+        return [self.latents, *state_of([*self.prelude, *self.core, *self.coda])]
 
     @property
     def variants(self) -> Variants:
@@ -57,7 +55,7 @@ class Looped:
     def enter(self, batch: Batch, seeds: Tensor) -> Tensor:
         """Each token's first latents. `seeds` are by slot."""
         batch = self._turned(batch, self.prelude)
-        stream = functional.embedding(batch.token_ids, self.embedding)
+        stream = self.vocabulary.embed(batch.token_ids)
         if self.embedding_factor != 1:
             stream *= self.embedding_factor
         add_all(self.prelude, stream, batch)
@@ -75,18 +73,18 @@ class Looped:
     def forward(self, batch: Batch) -> Tensor:
         """The coda."""
         batch = self._turned(batch, self.coda)
-        stream = self._fetch(batch, self.embedding.shape[1])
+        stream = self._fetch(batch, self.vocabulary.table.shape[1])
         return add_all(self.coda, self.coda_norm(stream) if self.coda_norm else stream, batch)
 
     def empty_hidden(self, tokens: int) -> Tensor:
-        return self.embedding.new_empty(tokens, self.embedding.shape[1])
+        return self.vocabulary.table.new_empty(tokens, self.vocabulary.table.shape[1])
 
     def write_logits(self, out: Tensor, hidden: Tensor) -> None:
-        self.head.write(out, hidden)
+        self.vocabulary.write_logits(out, hidden)
 
     def _fetch(self, batch: Batch, width: int) -> Tensor:
         assert batch.cells is not None
         return batch.state[self.latents].flatten(0, 1)[:, :width].index_select(0, batch.cells)
 
-    def _turned(self, batch: Batch, blocks: Sequence[Sandwich]) -> Batch:
+    def _turned(self, batch: Batch, blocks: Sequence[Block]) -> Batch:
         return replace(batch, turns=self.rope.turns(batch)) if blocks else batch

@@ -27,10 +27,10 @@ _MIXER_DEFAULTS = (("rmsnorm", True), ("norm_before_gate", False), ("D_has_hdim"
 def mamba2(config: Any, weights: Weights) -> Decoder:
     parts, settings = Parts(config, weights, eps="layer_norm_epsilon"), mamba_settings_of(config, _FIELDS)
     biases = {"in_bias": config.use_bias, "tap_bias": config.use_conv_bias, "out_bias": config.use_bias}
-    blocks = [
-        parts.mamba(f"{layer}.mixer", parts.norm(f"{layer}.norm"), settings, **biases)
-        for layer in parts.layers("backbone")
-    ]
+    blocks = parts.layers(
+        lambda _, at: [parts.mamba(f"{at}.mixer", parts.norm(f"{at}.norm"), settings, **biases)],
+        "backbone.layers",
+    )
     embedding = "backbone.embedding" if weights.has("backbone.embedding.weight") else "backbone.embeddings"
     return parts.decoder(
         blocks, embedding=embedding, norm="backbone.norm_f", rotary=False, wide_stream=config.residual_in_fp32

@@ -17,21 +17,23 @@ _RANDOM_ATTENTION_GAIN = 0.002
 
 def ouro(config: Any, weights: Weights) -> Looped:
     parts = Parts(config, weights)
-    core = []
-    for layer in parts.layers():
-        before, after = (parts.norm(f"{layer}.input_layernorm{suffix}") for suffix in ("", "_2"))
-        weights.scale_if_random(after.gain, _RANDOM_ATTENTION_GAIN)
-        attention = parts.attention(f"{layer}.self_attn", None, qkv_bias=False, out_bias=False, looped=True)
-        core.append(Sandwich(before, attention, after, norms_sum=False))
-        before, after = (parts.norm(f"{layer}.post_attention_layernorm{suffix}") for suffix in ("", "_2"))
-        core.append(Sandwich(before, parts.mlp(f"{layer}.mlp", None), after, norms_sum=False))
-    table, head = weights.embedding_and_head(
-        "model.embed_tokens.weight", config.vocab_size, parts.hidden, tied=config.tie_word_embeddings
-    )
+
+    def layer(_: int, at: str) -> list[Sandwich]:
+        norms = [
+            parts.norm(f"{at}.{it}_layernorm{end}")
+            for it in ("input", "post_attention")
+            for end in ("", "_2")
+        ]
+        weights.scale_if_random(norms[1].gain, _RANDOM_ATTENTION_GAIN)
+        attention = parts.attention(f"{at}.self_attn", None, qkv_bias=False, out_bias=False, looped=True)
+        return [
+            Sandwich(norms[0], attention, norms[1], norms_sum=False),
+            Sandwich(norms[2], parts.mlp(f"{at}.mlp", None), norms[3], norms_sum=False),
+        ]
+
     return Looped(
-        table,
-        core,
-        Linear(head),
+        parts.vocabulary("model.embed_tokens", None),
+        parts.layers(layer, sandwiches=True),
         *rope_of(config, head_width_of(config), weights.device),
         Latents(parts.hidden, weights.dtype),
         config.loops,

@@ -3,7 +3,10 @@
 A family's multipliers are folded into the weights that they follow, so that a step pays nothing for them.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -11,30 +14,69 @@ from torch import Tensor
 
 from graphsafe.cache.state import KVPlane, LoopPlanes
 from graphsafe.errors import CheckpointError
+from graphsafe.kernels.experts import Matrices
 from graphsafe.layers.attention import Attention
+from graphsafe.layers.away import Away
 from graphsafe.layers.block import MLP, Block
-from graphsafe.layers.experts import Experts, Matrices
-from graphsafe.layers.linear import Linear, RMSNorm
+from graphsafe.layers.experts import Experts, HostExperts
+from graphsafe.layers.linear import LayerNorm, Linear, RMSNorm
 from graphsafe.layers.mamba import Mamba, MambaSettings
+from graphsafe.layers.sandwich import Sandwiches
+from graphsafe.layers.vocabulary import Vocabulary
 from graphsafe.models.decoder import Decoder
+from graphsafe.models.layout import Share, Size
 from graphsafe.models.rope import rope_of
 from graphsafe.models.settings import activation_of, head_width_of, number_of, size_of
 from graphsafe.models.weights import Weights
 
 _MAX_TOP_K = 64
+_ALIGNED_CHANNELS = 16  # Rows of a multiple of this are read fastest.
 _ENDLESS_CONTEXT = 1 << 20  # For a model that has no positions.
 
 
 class Parts:
-    def __init__(self, config: Any, weights: Weights, eps: str = "rms_norm_eps") -> None:
+    def __init__(self, config: Any, weights: Weights, eps: str | None = "rms_norm_eps") -> None:
         self.config, self.weights, self.hidden = config, weights, config.hidden_size
-        self._eps = number_of(config, eps, least=0)
+        self._eps = number_of(config, eps, least=0) if eps else 0.0
         self._expert_loads: list[Tensor] = []
+        self._layers_begun = 0
 
-    def layers(self, root: str = "model") -> list[str]:
-        return [f"{root}.layers.{index}" for index in range(self.config.num_hidden_layers)]
+    def layers(
+        self,
+        layer: Callable[[int, str], Sequence[Any]],
+        root: str = "model.layers",
+        count: int | None = None,
+        *,
+        sandwiches: bool = False,
+    ) -> list[Block]:
+        """The next layers, each on its device. `layer` makes one's blocks, from its index and its name."""
+        layout, first, blocks = self.weights.layout, self._layers_begun, list[Block]()
+        indices = range(self.config.num_hidden_layers if count is None else count)
+        for device, run in groupby(
+            indices, lambda it: layout.layers[first + it] if layout.layers else layout.device
+        ):
+            own: list[Any] = []
+            with self.weights.on(device):
+                for index in run:
+                    self._layers_begun += 1
+                    own += layer(index, f"{root}.{index}")
+            own = [Sandwiches(own)] if sandwiches else own
+            if device != layout.device:
+                own = [Away(own, device)]
+                self.weights.away += own
+            blocks += own
+        return blocks
 
-    def norm(self, name: str, size: int | None = None) -> RMSNorm:
+    def heads(self) -> Share:
+        return self.weights.share("attention heads", self.config.num_attention_heads)
+
+    def channels(self, count: int, block: int | None = None) -> Share:
+        """Of an MLP or an expert. Ranks may get different numbers, but only whole blocks."""
+        block = block or (_ALIGNED_CHANNELS if count % _ALIGNED_CHANNELS == 0 and count > 1024 else 1)
+        name = "inner channels" if block == 1 else f"blocks of {block} inner channels"
+        return self.weights.share(name, count // block, evenly=False) * block
+
+    def norm(self, name: str, size: Size | None = None) -> RMSNorm:
         return RMSNorm(self.weights.take(f"{name}.weight", size or self.hidden), self._eps)
 
     def scale(self, linear: Linear, factor: float, rows: slice = slice(None), *, before: float = 1.0) -> None:
@@ -43,14 +85,14 @@ class Parts:
         if linear.bias is not None:
             self.weights.scale(linear.bias[rows], factor)
 
-    def out(self, name: str, inputs: int, bias: bool, factor: float = 1.0) -> Linear:
+    def out(self, name: str, inputs: Share, bias: bool, factor: float = 1.0) -> Linear:
         """A projection back to the stream."""
-        linear = Linear(*self.weights.linear({name: self.hidden}, inputs, bias))
+        linear = Linear(*self.weights.linear({name: self.hidden}, inputs, bias), ranks=self.weights.ranks)
         self.scale(linear, factor)
         return linear
 
-    def plane(self, *, looped: bool) -> KVPlane | LoopPlanes:
-        plane = KVPlane(self.config.num_key_value_heads, head_width_of(self.config), self.weights.dtype)
+    def plane(self, kv_heads: Share, *, looped: bool = False) -> KVPlane | LoopPlanes:
+        plane = KVPlane(int(kv_heads), head_width_of(self.config), self.weights.dtype)
         return LoopPlanes(plane, self.config.loops) if looped and not self.config.shared_plane else plane
 
     def attention(
@@ -68,17 +110,22 @@ class Parts:
         out_factor: float = 1.0,
         looped: bool = False,
     ) -> Attention:
-        heads, kv_heads = self.config.num_attention_heads, size_of(self.config, "num_key_value_heads")
-        if heads % kv_heads:
-            raise CheckpointError(f"config.json: {kv_heads} key-value heads do not divide {heads} heads")
+        heads = self.heads()
+        kv_heads = self.weights.share(
+            "key-value heads", size_of(self.config, "num_key_value_heads"), may_repeat=True
+        )
+        if heads.whole % kv_heads.whole:
+            raise CheckpointError(
+                f"config.json: {kv_heads.whole} key-value heads do not divide {heads.whole} heads"
+            )
         width = head_width_of(self.config)
-        sizes = {f"{at}.{name}_proj": width * (heads if name == "q" else kv_heads) for name in "qkv"}
+        sizes = {f"{at}.{name}_proj": (heads if name == "q" else kv_heads) * width for name in "qkv"}
         qkv = Linear(*self.weights.linear(sizes, self.hidden, qkv_bias), norm)
         self._scale_parts(qkv, list(sizes.values()), (1.0, key_factor, 1.0), in_factor)
         return Attention(
             qkv,
             self.out(f"{at}.o_proj", heads * width, out_bias, out_factor),
-            self.plane(looped=looped),
+            self.plane(kv_heads, looped=looped),
             self.norm(f"{at}.q_norm", width) if head_norms else None,
             self.norm(f"{at}.k_norm", width) if head_norms else None,
             window,
@@ -89,12 +136,12 @@ class Parts:
         self, at: str, norm: RMSNorm | None, *, bias: bool = False, factors: Sequence[float] = (1.0, 1.0)
     ) -> MLP:
         """`factors` multiply the gate before its activation, and the result."""
-        inner = self.config.intermediate_size
+        inner = self.channels(self.config.intermediate_size)
         up = self.gated({f"{at}.gate_proj": inner, f"{at}.up_proj": inner}, norm, bias)
-        self.scale(up, factors[0], slice(inner))
+        self.scale(up, factors[0], slice(int(inner)))
         return MLP(up, self.out(f"{at}.down_proj", inner, bias, factors[1]))
 
-    def gated(self, outputs: Mapping[str, int], norm: RMSNorm | None, bias: bool = False) -> Linear:
+    def gated(self, outputs: Mapping[str, Share], norm: RMSNorm | None, bias: bool = False) -> Linear:
         activation = activation_of(self.config, "hidden_act")
         return Linear(*self.weights.linear(outputs, self.hidden, bias), norm, activation, gated=True)
 
@@ -113,45 +160,63 @@ class Parts:
         out_factor: float = 1.0,
     ) -> Mamba:
         """`factors` multiply the gate, x, B, C and the steps."""
-        weights, inner, shared = self.weights, settings.inner_width, settings.groups * settings.state_size
-        sizes = [inner, inner, shared, shared, settings.heads]
-        into = Linear(*weights.linear({f"{at}.in_proj": sum(sizes)}, self.hidden, in_bias), norm)
-        self._scale_parts(into, sizes, factors, in_factor)
-        taps = weights.empty(settings.taps, settings.channels)
-        weights.place(f"{at}.conv1d.weight", taps.T.unsqueeze(1))
+        weights, heads = self.weights, self.weights.share("Mamba heads", settings.heads)
+        groups = weights.share("Mamba groups", settings.groups, may_repeat=True)
+        inner, shared = heads * settings.head_width, groups * settings.state_size
+        channels = inner + shared + shared
+        into = Linear(
+            *weights.linear({f"{at}.in_proj": inner + channels + heads}, self.hidden, in_bias), norm
+        )
+        self._scale_parts(into, [inner, inner, shared, shared, heads], factors, in_factor)
+        taps = weights.empty(settings.taps, channels)
+        weights.place(f"{at}.conv1d.weight", taps.T.unsqueeze(1), (channels, 1, settings.taps))
         step_bias, log_rate, skip = (
-            weights.take(f"{at}.{name}", settings.heads, dtype=torch.float32)
-            for name in ("dt_bias", "A_log", "D")
+            weights.take(f"{at}.{name}", heads, dtype=torch.float32) for name in ("dt_bias", "A_log", "D")
         )
         return Mamba(
-            settings,
+            replace(settings, heads=int(heads), groups=int(groups)),
             into,
             taps,
-            weights.take(f"{at}.conv1d.bias", settings.channels) if tap_bias else None,
+            weights.take(f"{at}.conv1d.bias", channels) if tap_bias else None,
             step_bias,
             log_rate,
             skip,
             self.norm(f"{at}.norm", inner) if normed else None,
             self.out(f"{at}.out_proj", inner, out_bias, out_factor),
+            max(1, weights.ranks.size // settings.groups) if weights.ranks else 1,
         )
 
     def experts(
         self,
         router: str,
         norm: RMSNorm,
-        up: Matrices,
-        down: Matrices,
+        matrices: Callable[[], tuple[Matrices, Matrices]],
         *,
         router_bias: bool = False,
         **options: Any,
     ) -> Experts:
+        """`matrices` takes the weights that go up and down, and is called where they are to lie."""
+        on_host = self._layers_begun <= self.weights.layout.host_expert_layers
+        with self.weights.on(torch.device("cpu")) if on_host else nullcontext():
+            up, down = matrices()
         count = len(up.weight)
         top_k = size_of(self.config, "num_experts_per_tok", most=min(count, _MAX_TOP_K))
         options.setdefault("activation", activation_of(self.config, "hidden_act"))
         scores = Linear(*self.weights.linear({router: count}, self.hidden, router_bias), norm)
-        experts = Experts(norm, scores, up, down, top_k, **options)
+        kind = HostExperts if on_host else Experts
+        experts = kind(norm, scores, up, down, top_k, **options, ranks=self.weights.ranks)
         self._expert_loads.append(experts.loads)
         return experts
+
+    def vocabulary(
+        self, embedding: str, norm: RMSNorm | LayerNorm | None, width: int | None = None
+    ) -> Vocabulary:
+        """`norm` goes before the head."""
+        size, tied = self.config.vocab_size, self.config.tie_word_embeddings
+        table, head = self.weights.embedding_and_head(
+            f"{embedding}.weight", size, width or self.hidden, tied=tied
+        )
+        return Vocabulary(size, table, Linear(head, norm=norm), self.weights.ranks)
 
     def decoder(
         self,
@@ -167,18 +232,15 @@ class Parts:
         rope, length = None, getattr(config, "max_position_embeddings", None) or _ENDLESS_CONTEXT
         if rotary:
             rope, length = rope_of(config, head_width_of(config), weights.device)
-        table, head = weights.embedding_and_head(
-            f"{embedding}.weight", config.vocab_size, self.hidden, tied=config.tie_word_embeddings
-        )
         weights.scale(last_norm.gain, logit_factor)
         return Decoder(
-            table, blocks, Linear(head, norm=last_norm), rope, length, self._expert_loads, **options
+            self.vocabulary(embedding, last_norm), blocks, rope, length, self._expert_loads, **options
         )
 
     def _scale_parts(
-        self, linear: Linear, sizes: Sequence[int], factors: Sequence[float], before: float
+        self, linear: Linear, sizes: Sequence[Share], factors: Sequence[float], before: float
     ) -> None:
         start = 0
-        for size, factor in zip(sizes, factors, strict=True):
+        for size, factor in zip(map(int, sizes), factors, strict=True):
             self.scale(linear, factor, slice(start, start + size), before=before)
             start += size

@@ -1,6 +1,8 @@
 """Opens a checkpoint's tensor files. They are mapped, so nothing is read until it is used."""
 
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -9,15 +11,36 @@ from torch import Tensor
 from graphsafe.errors import CheckpointError, brief, first_line
 from graphsafe.models.config import read_json
 
+_READ_A_MAPPING_BYTES = 64 << 20
 
-def open_tensors(folder: Path) -> dict[str, Tensor]:
-    tensors: dict[str, Tensor] = {}
-    for path in _files(folder):
-        found = _open(path)
-        if repeated := found.keys() & tensors.keys():
-            raise CheckpointError(f"{path} repeats {brief(min(repeated))}: the folder mixes two checkpoints")
-        tensors |= found
-    return tensors
+
+class TensorFiles:
+    def __init__(self, folder: Path) -> None:
+        self.tensors: dict[str, Tensor] = {}  # For their shapes and types.
+        self._paths: dict[str, Path] = {}
+        for path in _files(folder):
+            found = _open(path)
+            if repeated := found.keys() & self.tensors.keys():
+                raise CheckpointError(
+                    f"{path} repeats {brief(min(repeated))}: the folder mixes two checkpoints"
+                )
+            self.tensors |= found
+            self._paths |= dict.fromkeys(found, path)
+
+    def read(self, names: Iterable[str]) -> Iterator[Tensor]:
+        """What is read through a mapping stays in the process's memory, so each serves only a little."""
+        mappings: dict[Path, Any] = {}
+        served = 0
+        for name in names:
+            if (path := self._paths[name]).suffix != ".safetensors":
+                yield self.tensors[name]
+                continue
+            if served > _READ_A_MAPPING_BYTES:
+                mappings, served = {}, 0
+            if path not in mappings:
+                mappings[path] = safetensors.safe_open(path, "pt")
+            served += self.tensors[name].nbytes
+            yield mappings[path].get_tensor(name)
 
 
 def _files(folder: Path) -> list[Path]:

@@ -2,57 +2,108 @@
 
 import logging
 import math
-from collections.abc import Iterator, Mapping
+import mmap
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from graphsafe.errors import CheckpointError, brief
+from graphsafe.layers.away import Away
+from graphsafe.models.layout import Division, Layout, Share, Size
+from graphsafe.models.random_weights import randomize
+from graphsafe.models.tensor_files import TensorFiles
 
 _HEAD = "lm_head.weight"
 _MAX_ELEMENTS = 1 << 48
-_DUMMY_DEVIATION = 0.02
-_DUMMY_EXPONENTS = 119, 121  # With random codes, these scales give MXFP4 weights about that deviation.
+_HUGE_PAGES_FROM_BYTES = 16 << 20
 _QUANTIZED_SUFFIXES = ("qweight", ".scales", "_scale", "_scale_inv", "weight_packed", "absmax", "SCB")
 _log = logging.getLogger("graphsafe")
 
 
-class Weights:
-    """`stored` is the checkpoint's tensors, or None for random ones."""
+class _Wanted(NamedTuple):
+    view: Tensor
+    shape: Sequence[Size]
 
-    def __init__(self, stored: Mapping[str, Tensor] | None, dtype: torch.dtype, device: torch.device) -> None:
-        self.dtype, self.device = dtype, device
-        self.nbytes = 0
-        self._stored = None if stored is None else {_bare(name): tensor for name, tensor in stored.items()}
-        self._wanted: dict[str, Tensor] = {}
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        return tuple(it.whole if isinstance(it, Share) else it for it in self.shape)
+
+    def fill_from(self, stored: Tensor) -> None:
+        for dimension, size in enumerate(self.shape):
+            stored = size.cut(stored, dimension) if isinstance(size, Share) else stored
+        source = stored.reshape(self.view.shape)
+        # A copy that also transposes would do so on the host, slowly.
+        self.view.copy_(source if self.view.is_contiguous() else source.to(self.view.device))
+
+
+class Weights:
+    """Without `files` they are random. An `outline` lies on the meta device, and only tells sizes."""
+
+    def __init__(
+        self, files: TensorFiles | None, dtype: torch.dtype, layout: Layout, *, outline: bool
+    ) -> None:
+        self.dtype, self.layout, self.ranks = dtype, layout, layout.ranks
+        self.bytes_on: Counter[torch.device] = Counter()
+        self.divisions: dict[Division, None] = {}
+        self.away: list[Away] = []
+        self._files, self._outline, self._place = files, outline, layout.device
+        self._names = {_bare(name): name for name in (files.tensors if files else ())}
+        self._wanted: dict[str, _Wanted] = {}
         self._factors: list[tuple[Tensor, float]] = []
         self._duplicates: set[str] = set()
-        if packed := next((name for name in stored or () if name.endswith(_QUANTIZED_SUFFIXES)), None):
+        if packed := next((it for it in self._names.values() if it.endswith(_QUANTIZED_SUFFIXES)), None):
             raise CheckpointError(
                 f"the checkpoint is quantized (it has {brief(packed)}), which is not supported; "
                 "use the model's original bf16, fp16 or fp32 checkpoint"
             )
 
-    def has(self, name: str) -> bool:
-        return _bare(name) in (self._stored or ())
+    @property
+    def nbytes(self) -> int:
+        return self.bytes_on.total()
 
-    def empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        if math.prod(shape) > _MAX_ELEMENTS:
+    @property
+    def device(self) -> torch.device:
+        """Where tensors are made now."""
+        return torch.device("meta") if self._outline else self._place
+
+    @contextmanager
+    def on(self, device: torch.device) -> Iterator[None]:
+        before, self._place = self._place, device
+        yield  # After an error it stays, and says where that happened.
+        self._place = before
+
+    def has(self, name: str) -> bool:
+        return _bare(name) in self._names
+
+    def share(self, name: str, count: int, *, evenly: bool = True, may_repeat: bool = False) -> Share:
+        """This rank's part of so many things, which may stand for a size below."""
+        self.divisions[division := Division(name, count, evenly, may_repeat)] = None
+        return division.share(self.ranks)
+
+    def empty(self, *shape: Size, dtype: torch.dtype | None = None) -> Tensor:
+        sizes, dtype = [*map(int, shape)], dtype or self.dtype
+        if math.prod(sizes) > _MAX_ELEMENTS:
             raise CheckpointError(
-                f"config.json implies a tensor of shape {brief(list(shape))}, which no device holds"
+                f"config.json implies a tensor of shape {brief(sizes)}, which no device holds"
             )
-        tensor = torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
-        self.nbytes += tensor.nbytes
+        tensor = _allocate(sizes, dtype, self.device)
+        self.bytes_on[self._place] += tensor.nbytes
         return tensor
 
-    def place(self, name: str, view: Tensor, shape: tuple[int, ...] | None = None) -> Tensor:
+    def place(self, name: str, view: Tensor, shape: Sequence[Size] | None = None) -> Tensor:
         """Have a stored tensor fill a view of something from `empty`. `shape` is its own, if that differs."""
-        self._check(name, shape or tuple(view.shape), view.dtype)
-        self._wanted[_bare(name)] = view
+        wanted = self._wanted[_bare(name)] = _Wanted(view, shape or view.shape)
+        if self._files:
+            self._check(name, wanted.stored_shape, view.dtype)
         return view
 
-    def take(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        return self.place(name, self.empty(*shape, dtype=dtype))
+    def take(self, name: str, *shape: Size, dtype: torch.dtype | None = None) -> Tensor:
+        return self.place(name, self.empty(*shape, dtype=dtype), shape)
 
     def scale(self, view: Tensor, factor: float) -> None:
         """Have it multiplied once it is filled."""
@@ -60,56 +111,77 @@ class Weights:
             self._factors.append((view, factor))
 
     def scale_if_random(self, view: Tensor, factor: float) -> None:
-        self.scale(view, factor if self._stored is None else 1)
+        self.scale(view, 1 if self._files else factor)
 
-    def linear(self, outputs: Mapping[str, int], inputs: int, bias: bool) -> tuple[Tensor, Tensor | None]:
+    def linear(self, outputs: Mapping[str, Size], inputs: Size, bias: bool) -> tuple[Tensor, Tensor | None]:
         """The weight and bias of several projections of one input, joined for one kernel to do."""
         return self._stack(outputs, "weight", inputs), self._stack(outputs, "bias") if bias else None
 
     def embedding_and_head(self, name: str, rows: int, columns: int, *, tied: bool) -> tuple[Tensor, Tensor]:
         """A tied pair may be stored under either name or both. If the two differ, they are not tied."""
-        stored = self._stored or {}
-        embedding, head = stored.get(_bare(name)), stored.get(_HEAD)
+        embedding, head = self._stored(name), self._stored(_HEAD)
         if tied and embedding is not None and head is not None:
             tied = embedding.dtype == head.dtype and torch.equal(embedding, head)
         if not tied:
-            return self.take(name, rows, columns), self.take(_HEAD, rows, columns)
+            return self._by_token(name, rows, columns), self._by_token(_HEAD, rows, columns)
         self._duplicates.add(_HEAD)
-        shared = self.take(_HEAD if embedding is None and head is not None else name, rows, columns)
+        shared = self._by_token(_HEAD if embedding is None and head is not None else name, rows, columns)
         return shared, shared
 
     def fill(self) -> Iterator[int]:
         """Fill the tensors that were taken, yielding the bytes of each."""
-        generator = torch.Generator(self.device).manual_seed(0)
-        for name, tensor in self._wanted.items():
-            if self._stored is not None:
-                source = self._stored[name].reshape(tensor.shape)
-                # A copy that also transposes would do so on the host, slowly.
-                tensor.copy_(source if tensor.is_contiguous() else source.to(self.device))
-            elif tensor.is_floating_point():
-                mean = float(tensor.ndim == 1 and name.endswith("weight"))  # Gains lie around one.
-                tensor.normal_(mean, _DUMMY_DEVIATION, generator=generator)
-            else:
-                tensor.random_(
-                    *(_DUMMY_EXPONENTS if name.endswith("scales") else (0, 256)), generator=generator
-                )
-            yield tensor.nbytes
+        yield from self._read(self._files) if self._files else self._draw()
         for view, factor in self._factors:
             view.mul_(factor)
-        extra = (self._stored or {}).keys() - self._wanted.keys() - self._duplicates
+        extra = self._names.keys() - self._wanted.keys() - self._duplicates
         if unused := sorted(name for name in extra if not name.endswith(("inv_freq", "freqs_cis"))):
             _log.warning("config.json has no use for %d stored tensors, such as %r", len(unused), unused[0])
 
-    def _stack(self, outputs: Mapping[str, int], suffix: str, *tail: int) -> Tensor:
-        whole = self.empty(sum(outputs.values()), *tail)
-        for name, part in zip(outputs, whole.split(list(outputs.values())), strict=True):
-            self.place(f"{name}.{suffix}", part)
+    def _read(self, files: TensorFiles) -> Iterator[int]:
+        stored = files.read(self._names[name] for name in self._wanted)
+        for wanted in self._wanted.values():
+            wanted.fill_from(next(stored))
+            yield wanted.view.nbytes
+
+    def _draw(self) -> Iterator[int]:
+        """A host tensor is drawn by one thread, so those go side by side. A rank draws whole tensors too."""
+
+        def draw(seed: int, name: str) -> int:
+            view, shape = (wanted := self._wanted[name]).view, wanted.stored_shape
+            is_gain, direct = len(shape) == 1 and name.endswith("weight"), view.is_contiguous()
+            with torch.inference_mode():
+                if direct and view.numel() == math.prod(shape):
+                    randomize(name, view, seed, is_gain=is_gain)
+                else:
+                    wanted.fill_from(randomize(name, view.new_empty(shape), seed, is_gain=is_gain))
+            return view.nbytes
+
+        numbered = [*enumerate(self._wanted)]
+        on_host = [it for it in numbered if self._wanted[it[1]].view.is_cpu]
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            yield from pool.map(lambda it: draw(*it), on_host)
+        yield from (draw(*it) for it in numbered if not self._wanted[it[1]].view.is_cpu)
+
+    def _stored(self, name: str) -> Tensor | None:
+        return self._files.tensors[self._names[_bare(name)]] if self._files and self.has(name) else None
+
+    def _by_token(self, name: str, rows: int, columns: int) -> Tensor:
+        """Every rank has equally many rows, and nothing reads those past the last token."""
+        rank, size = (self.ranks.rank, self.ranks.size) if self.ranks else (0, 1)
+        table = self.empty(each := -(-rows // size), columns)
+        own = Share(rows, (range(rows)[rank * each : (rank + 1) * each],))
+        self.place(name, table[: int(own)], (own, columns))
+        return table
+
+    def _stack(self, outputs: Mapping[str, Size], suffix: str, *tail: Size) -> Tensor:
+        sizes = [*map(int, outputs.values())]
+        whole = self.empty(sum(sizes), *tail)
+        for (name, size), part in zip(outputs.items(), whole.split(sizes), strict=True):
+            self.place(f"{name}.{suffix}", part, (size, *tail))
         return whole
 
     def _check(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> None:
-        if self._stored is None:
-            return
-        found = self._stored.get(_bare(name))
+        found = self._stored(name)
         if found is None:
             raise CheckpointError(f"the checkpoint lacks the tensor {name}")
         if not dtype.is_floating_point and found.dtype != dtype:
@@ -120,6 +192,17 @@ class Weights:
             raise CheckpointError(
                 f"tensor {name} has shape {list(found.shape)}, but config.json implies {list(shape)}"
             )
+
+
+def _allocate(shape: list[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A step sweeps its weights, which on a host is faster with huge pages. Linux gives them on request."""
+    nbytes = math.prod(shape) * dtype.itemsize
+    if device.type == "cpu" and nbytes >= _HUGE_PAGES_FROM_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
+        with suppress(OSError):
+            memory = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
+            memory.madvise(mmap.MADV_HUGEPAGE)
+            return torch.frombuffer(memory, dtype=dtype).view(shape)
+    return torch.empty(shape, dtype=dtype, device=device)
 
 
 def _bare(name: str) -> str:

@@ -110,7 +110,7 @@ def process_group_named(name: Any) -> Any:
     return _C._distributed_c10d._resolve_process_group(name) if isinstance(name, str) else name
 
 
-def group_exists(group: Any) -> bool:
+def group_is_registered(group: Any) -> bool:
     return group in torch.distributed.distributed_c10d._world.pg_map
 
 

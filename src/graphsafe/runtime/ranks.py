@@ -36,6 +36,7 @@ class _Ballot:
 
     def __init__(self, group: Any, name: str) -> None:
         self.group, self._rank, self._size, self._round = group, group.rank(), group.size(), 0
+        self._was_registered = private.group_is_registered(group)  # One that is made by hand never is.
         _ballots_opened[id(group), name] += 1
         prefix = f"graphsafe/{name}/{_ballots_opened[id(group), name]}"
         self._store = store = torch.distributed.PrefixStore(prefix, group.get_group_store())
@@ -44,6 +45,10 @@ class _Ballot:
         with suppress(RuntimeError):
             store.wait(["who"], _JOIN_TIMEOUT)
         self.complete = store.compare_set("who", "", "some") == b"all"
+
+    @property
+    def destroyed(self) -> bool:
+        return self._was_registered and not private.group_is_registered(self.group)
 
     def vote(self, stand: Stand) -> Stand:
         if self._size == 1:
@@ -68,12 +73,15 @@ class Ranks:
     def all_take_part(self) -> bool:
         return all(ballot.complete for ballot in self.ballots)
 
-    def meet(self, groups: list[Any]) -> None:
+    def meet(self, groups: list[Any], device: torch.device) -> None:
         known = [ballot.group for ballot in self.ballots]
-        self.ballots += [_Ballot(group, self._name) for group in groups if group not in known]
+        new = [group for group in groups if group not in known]
+        if new and device.type == "cuda":  # Until then, a rank that still compiles may be far behind.
+            torch.cuda.current_stream(device).synchronize()
+        self.ballots += [_Ballot(group, self._name) for group in new]
 
     def drop_destroyed(self) -> bool:
-        count, self.ballots = len(self.ballots), [it for it in self.ballots if private.group_exists(it.group)]
+        count, self.ballots = len(self.ballots), [it for it in self.ballots if not it.destroyed]
         return len(self.ballots) < count
 
     def agree(self, stand: Stand) -> Stand:

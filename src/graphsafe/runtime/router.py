@@ -248,7 +248,7 @@ class Router:
             misses.observations -= 1
             raise
         self.last_trace = trace
-        self.ranks.meet(trace.groups)
+        self.ranks.meet(trace.groups, trace.device)
         found = list(trace.blockers)
         if state.ignored & trace.other_names or (trace.side_effects and trace.section_names - state.ignored):
             misses.ignored = self._admission.ignored = (

@@ -81,14 +81,16 @@ def add_shares(
     TOP_K: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
+    ACCUMULATE: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
     let_next_start(DEPENDENT)
     wait_for_previous(DEPENDENT)
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     live = (columns < WIDTH) & (tl.load(experts + token * TOP_K) != NO_EXPERT)
-    total = tl.load(stream + token * WIDTH + columns, mask=live).to(tl.float32)
+    at = stream + token * WIDTH + columns
+    total = tl.load(at, mask=live).to(tl.float32) if ACCUMULATE else tl.zeros([BLOCK], tl.float32)
     for choice in tl.static_range(TOP_K):
         pair = token * TOP_K + choice
         total += tl.load(shares + pair) * tl.load(made + pair * WIDTH + columns, mask=live).to(tl.float32)
-    tl.store(stream + token * WIDTH + columns, total, mask=live)
+    tl.store(at, tl.where(live, total, 0.0), mask=live if ACCUMULATE else columns < WIDTH)

@@ -84,6 +84,7 @@ def experts_down(
     INPUTS: tl.constexpr,
     BLOCK_OUTPUTS: tl.constexpr,
     BLOCK_INPUTS: tl.constexpr,
+    ACCUMULATE: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
     """A program makes a few outputs from all of a token's experts, so their sum has a fixed order."""
@@ -108,4 +109,7 @@ def experts_down(
             x = tl.load(inner + (token * TOP_K + choice) * INPUTS + columns, mask=columns < INPUTS, other=0.0)
             sums += factors[choice] * partial_sums(tiles[choice][part], x.to(tl.float32))
     at = stream + token * OUTPUTS + outputs
-    tl.store(at, tl.load(at, mask=live).to(tl.float32) + tl.sum(sums, 1) + biases, mask=live)
+    if ACCUMULATE:
+        tl.store(at, tl.load(at, mask=live).to(tl.float32) + tl.sum(sums, 1) + biases, mask=live)
+    else:
+        tl.store(at, tl.where(live, tl.sum(sums, 1) + biases, 0.0), mask=outputs < OUTPUTS)

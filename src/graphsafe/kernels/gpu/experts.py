@@ -47,12 +47,13 @@ def mix_experts(
     activation: str,
     alpha: float,
     limit: float,
+    accumulate: bool,
 ) -> None:
     sparse = _SPARSE if up_scales is None else _PACKED_SPARSE
     mix = _by_pair if len(stream) == 1 or experts.numel() * sparse <= len(up) else _by_expert
     inner = stream.new_empty(experts.numel(), up.shape[1] // 2)
     matrices = (up, up_scales, up_bias), (down, down_scales, down_bias)
-    mix(stream, inner, experts, shares, gain, eps, *matrices, (activation, alpha, limit))
+    mix(stream, inner, experts, shares, gain, eps, *matrices, (activation, alpha, limit), accumulate)
 
 
 def _by_pair(
@@ -65,6 +66,7 @@ def _by_pair(
     up: _Matrix,
     down: _Matrix,
     gating: tuple[str, float, float],
+    accumulate: bool,
 ) -> None:
     (tokens, top_k), hidden, width = experts.shape, stream.shape[1], inner.shape[1]
     launch = dependent(stream.device)
@@ -76,7 +78,7 @@ def _by_pair(
     block_outputs, block_inputs = _tile(_DOWN_BYTES // top_k, down[0], width)
     experts_down[triton.cdiv(hidden, block_outputs), tokens](
         stream, inner, experts, shares, *down,
-        top_k, hidden, width, block_outputs, block_inputs, **launch,
+        top_k, hidden, width, block_outputs, block_inputs, accumulate, **launch,
     )  # fmt: skip
 
 
@@ -95,6 +97,7 @@ def _by_expert(
     up: _Matrix,
     down: _Matrix,
     gating: tuple[str, float, float],
+    accumulate: bool,
 ) -> None:
     (tokens, top_k), hidden, launch = experts.shape, stream.shape[1], dependent(stream.device)
     pairs, count = len(inner), len(up[0])
@@ -115,5 +118,5 @@ def _by_expert(
     multiply(inner, normed(stream, gain, eps), up, *gating)
     multiply(made, inner, down, None, None, None)
     add_shares[tokens, triton.cdiv(hidden, _BLOCK)](
-        stream, made, experts, shares, top_k, hidden, _BLOCK, **launch
+        stream, made, experts, shares, top_k, hidden, _BLOCK, accumulate, **launch
     )
