@@ -121,7 +121,7 @@ def test_loading_holds_one_copy_and_none_on_the_gpu(device, tiny, tmp_path):
     assert finished.returncode == 0, finished.stderr
     peak, on_gpu, peak_with_one_mapping, _ = map(int, finished.stdout.split())
     assert peak < 1.35 * size < 1.8 * size < peak_with_one_mapping
-    assert on_gpu < size / 8
+    assert on_gpu < size / 4  # One layer's first matrices would be a third.
 
 
 def test_the_default_cache_is_small_enough_for_a_small_gpu(device, tmp_path):

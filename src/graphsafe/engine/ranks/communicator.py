@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import distributed
@@ -37,7 +38,7 @@ def join(ranks: Ranks, device: torch.device, store_address: tuple[str, int], own
     if device.type == "cuda":
         kind, options = group.BackendType.NCCL, distributed.ProcessGroupNCCL.Options()
         options._timeout = PATIENCE
-        with mock.patch.dict(os.environ, _NCCL_SETTINGS):
+        with _variables(_NCCL_SETTINGS):
             backend: Any = distributed.ProcessGroupNCCL(store, ranks.rank, ranks.size, options)
     else:
         kind, backend = group.BackendType.GLOO, _gloo(store, ranks, own_address)
@@ -58,6 +59,18 @@ def abort(ranks: Ranks) -> None:
     """Ends the kernels that wait for a lost rank at once, and then waits as `leave` does."""
     if (group := ranks.group) is not None:
         group.abort()
+
+
+@contextmanager
+def _variables(values: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in values if name in os.environ}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            del os.environ[name]
+        os.environ.update(before)
 
 
 def _gloo(store: Any, ranks: Ranks, own_address: str) -> Any:
