@@ -168,11 +168,12 @@ def test_what_cannot_be_combined_is_refused_by_name(tiny, other):
         LLM(tiny("falcon-h1"), device="cpu", device_map={"0-": other}, speculative_config=drafts)
 
 
-def test_the_command_takes_a_map(device, talker, capsys):
+@on_two_devices
+def test_the_command_takes_a_map(main, other, talker, capsys):
     common = "generate", "Hello", f"--model={talker}", "--max-tokens=6", "--dtype=float32"
     assert run([*common]) == 0
     expected = capsys.readouterr().out
-    assert run([*common, f"--device-map=0=cpu,1={device}"]) == 0
+    assert run([*common, f"--device={main}", f"--device-map=0={main},1={other}"]) == 0
     assert capsys.readouterr().out == expected
     assert run([*common, "--device-map=0=cpu"]) == 2
     assert "misses layer 1" in capsys.readouterr().err

@@ -1,8 +1,10 @@
 """Ranks in processes that start from nothing: the engine's own workers, and torchrun's."""
 
 import json
+import multiprocessing
 import os
 import re
+import select
 import signal
 import socket
 import subprocess
@@ -16,7 +18,7 @@ from support.models import greedy, random_prompts, tokens_of
 from support.process import child_environment
 from support.serving import call, eventually
 
-from graphsafe import LLM, InputError
+from graphsafe import LLM
 from graphsafe.engine.ranks import links
 from graphsafe.engine.ranks.launch import Launch, find_launch
 
@@ -122,8 +124,22 @@ def test_what_the_environment_means(monkeypatch):
     }.items():
         monkeypatch.setenv(name, str(value))
     assert (find_launch(1), find_launch(4)) == (None, Launch(3, 4, 1, 2, by_torchrun=True, host="a"))
-    with pytest.raises(InputError, match="tensor_parallel_size=2, but torchrun started 4 processes"):
-        find_launch(2)
+    assert find_launch(2) == find_launch(4)  # So that it can tell the others why it refuses.
+
+
+@pytest.mark.parametrize("lets_go", [True, False])
+def test_a_forked_child_does_not_hide_that_its_parent_is_gone(lets_go):
+    with links.listen("localhost") as listener, socket.create_connection(listener.getsockname()) as ours:
+        link, (theirs, _) = links.Link(ours), listener.accept()
+        if not lets_go:
+            links._sockets.discard(ours)
+        child = multiprocessing.get_context("fork").Process(target=signal.pause)
+        child.start()
+    with theirs:  # Our end is closed without a shutdown, as by a death.
+        is_closed = bool(select.select([theirs], [], [], 10 if lets_go else 0.3)[0])
+    child.kill()
+    child.join()
+    assert (is_closed, link.own_address) == (lets_go, "127.0.0.1")
 
 
 def test_the_first_rank_listens_on_loopback_and_takes_only_those_who_know_the_secret():
@@ -132,6 +148,6 @@ def test_the_first_rank_listens_on_loopback_and_takes_only_those_who_know_the_se
         launch = Launch(1, 2, 1, 2, port=port, secret="a" * 32)
         socket.create_connection((host, port)).close()
         peers = links.connect(Launch(1, 2, 1, 2, port=port, secret="b" * 32)), links.connect(launch)
-        (accepted,) = links.accept(listener, launch, lambda: None)
+        (accepted,) = links.accept(listener, launch, lambda _: None)
     accepted.close(links.Ending("over"))
     assert (host, [it.wait_for_end() for it in peers]) == ("127.0.0.1", [None, links.Ending("over")])

@@ -7,6 +7,9 @@ import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from dataclasses import replace
+from datetime import timedelta
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -25,11 +28,14 @@ from support.scaling import assert_matches_the_oracle, fork_workers, load
 from support.serving import Served, events_of, eventually
 
 from graphsafe import LLM, EngineError, InputError, SamplingParams, StructuredOutputsParams
+from graphsafe.cli import run
 from graphsafe.engine import memory
-from graphsafe.engine.ranks import communicator, leader, workers
+from graphsafe.engine.ranks import communicator, leader, rounding, workers
+from graphsafe.engine.ranks.follower import Follower
 from graphsafe.layers.ranks import Ranks
 from graphsafe.models.checkpoint import Checkpoint
 from graphsafe.models.layout import Layout
+from graphsafe.models.source import Source
 from graphsafe.models.weights import Weights
 from graphsafe.programs import beam_search
 
@@ -137,9 +143,12 @@ def test_a_rank_reads_and_holds_only_its_shard(tiny, monkeypatch, name):
         ("llama", 0, "tensor_parallel_size must be an integer from 1"),
     ],
 )
-def test_a_size_that_does_not_divide_is_refused_with_those_that_would(tiny, started, name, size, message):
+def test_a_size_that_does_not_divide_is_refused_with_those_that_would(
+    tiny, started, monkeypatch, name, size, message
+):
+    monkeypatch.setattr(Source, "fetch_weights", lambda _: pytest.fail("it would download the weights"))
     with pytest.raises(InputError, match=message):
-        LLM(tiny(name), tensor_parallel_size=size)
+        LLM(tiny(name), device="cpu", tensor_parallel_size=size)
     assert not started
 
 
@@ -157,6 +166,8 @@ def test_more_ranks_than_gpus_are_refused(tmp_path, started):
     ("changes", "message"),
     [
         ({"dtype": "bfloat16"}, "dtype is torch.float32 on rank 0, and torch.bfloat16 on rank 1"),
+        ({"device": "cuda:99"}, "rank 1: device cuda:99 does not exist"),
+        ({"tensor_parallel_size": 4}, "rank 1: tensor_parallel_size=4, but torchrun started 2 processes"),
         ({"model": "/nowhere/at/all"}, "rank 1: '/nowhere/at/all' is neither a folder"),
         ({"kv_cache_tokens": 1 << 30}, "rank 1: the weights .* do not fit"),
     ],
@@ -170,6 +181,71 @@ def test_what_another_rank_refuses_or_does_otherwise_is_named(tiny, monkeypatch,
     monkeypatch.setattr(workers, "start", start_otherwise)
     with pytest.raises(InputError, match=message):
         load(tiny(), **TWO)
+
+
+def test_the_first_rank_takes_a_smaller_cache_from_another(tiny, monkeypatch):
+    start = workers.start
+    monkeypatch.setattr(
+        workers, "start", lambda *it: start(*it[:2], replace(it[2], kv_cache_tokens=256), it[3])
+    )
+    with load(tiny(), **TWO) as llm:
+        assert llm.stats().total_pages == load(tiny(), kv_cache_tokens=256).stats().total_pages
+        assert_matches_the_oracle(llm, "llama", tiny())
+
+
+@pytest.fixture
+def under_torchrun(monkeypatch):
+    """As rank 1, with the store of the first node's agent."""
+    store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    variables = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": store.port, "RANK": 1, "WORLD_SIZE": 2}
+    for name, value in (variables | {"TORCHELASTIC_USE_AGENT_STORE": True}).items():
+        monkeypatch.setenv(name, str(value))
+    monkeypatch.setattr(communicator, "_AGENT_PATIENCE", timedelta(seconds=0.3))
+    held = [store]
+    del store
+    return held
+
+
+@pytest.mark.parametrize("ends_after", [0, 0.6])
+def test_a_node_does_not_wait_for_a_first_one_that_has_ended(talker, under_torchrun, capsys, ends_after):
+    end = threading.Timer(ends_after, under_torchrun.clear)
+    end.start()
+    end.join(0.1)
+    assert run(["generate", "Hello", f"--model={talker}", "-tp", "2"]) == 1
+    assert not under_torchrun
+    assert capsys.readouterr().err.startswith("graphsafe: error: rank 0 has ended, or cannot be reached")
+
+
+def test_the_first_rank_says_whom_it_waits_for_and_gives_up(tiny, under_torchrun, monkeypatch, caplog):
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setattr(leader.Leader, "_torchrun_is_spent", False)
+    monkeypatch.setattr(leader, "_LATE_SECONDS", 0)
+    monkeypatch.setattr(communicator, "PATIENCE", timedelta(seconds=0.5))
+    with pytest.raises(EngineError, match="rank 1 did not come within"):
+        load(tiny(), **TWO)
+    assert caplog.messages == ["still waiting for rank 1 to start"]
+
+
+def test_a_kernel_that_waits_for_a_silent_rank_is_given_up(tiny, monkeypatch, started):
+    with load(tiny(), **TWO) as llm:
+        monkeypatch.setattr(communicator, "PATIENCE", timedelta(seconds=0.1))
+        with pytest.raises(EngineError, match="some rank has not answered"):
+            llm._driver.loop.runner.executor.leader.watching(Mock(query=lambda: False)).synchronize()
+        assert started[0].poll() is not None
+
+
+def test_a_follower_on_the_first_host_takes_that_ranks_address_and_rounding(monkeypatch, request):
+    usual = rounding.read()
+    request.addfinalizer(lambda: rounding.adopt(usual))
+    torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+    reply, join = [7, "192.0.2.1", rounding.read()], Mock()
+    torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = True
+    monkeypatch.setattr(communicator, "join", join)
+    for own in ("127.0.0.1", "192.0.2.2"):
+        follower = Mock(_ask=lambda _: reply, **{"_leader.orders.own_address": own})
+        Follower.meet(follower, None, torch.device("cpu"), {}, shares_cores=False)
+    assert [it.args[-1] for it in join.mock_calls] == ["192.0.2.1", "192.0.2.2"]
+    assert not torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction
 
 
 def test_all_ranks_take_the_smallest_cache_and_a_failed_load_ends_them(tiny, monkeypatch):
@@ -253,8 +329,12 @@ def test_a_server_that_loses_a_rank_tells_its_clients_and_its_balancer(long_talk
 
 
 def test_two_engines_at_once_leave_torchs_default_group_alone(tiny):
-    prompts = random_prompts(5, 9)
+    prompts, threads = random_prompts(5, 9), torch.get_num_threads()
+    torch.set_num_threads(4)
     with load(tiny(), **TWO) as first, load(tiny(), **TWO) as second:
         assert not torch.distributed.is_initialized()
         assert tokens_of(first.generate(prompts, greedy())) == tokens_of(second.generate(prompts, greedy()))
         assert len(device_step(first).model.vocabulary.table) == 132
+        first.close()
+    assert torch.get_num_threads() == 4
+    torch.set_num_threads(threads)

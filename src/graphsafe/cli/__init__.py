@@ -11,9 +11,9 @@ from graphsafe.cli.chat import chat
 from graphsafe.cli.generate import generate
 from graphsafe.cli.serve import serve
 from graphsafe.cli.terminal import note
-from graphsafe.errors import InputError
+from graphsafe.errors import EngineError, InputError
 
-_BAD_INPUT, _INTERRUPTED, _BROKEN_PIPE = 2, 130, 141
+_FAILED, _BAD_INPUT, _INTERRUPTED, _BROKEN_PIPE = 1, 2, 130, 141
 
 app = typer.Typer(
     help="Run and serve models through safe CUDA graphs, and check your own code for graph hazards.",
@@ -31,8 +31,8 @@ def run(arguments: list[str]) -> int:
     """Run a command line, and return its exit status."""
     try:
         return app(arguments or ["--help"], prog_name="graphsafe", standalone_mode=False) or 0
-    except InputError as error:
-        message = str(error)
+    except (InputError, EngineError) as error:
+        message, status = str(error), _BAD_INPUT if isinstance(error, InputError) else _FAILED
     except (KeyboardInterrupt, typer.Abort):
         return _INTERRUPTED
     except BrokenPipeError:
@@ -41,9 +41,9 @@ def run(arguments: list[str]) -> int:
     except Exception as error:
         if not hasattr(error, "format_message"):  # A usage error, from whichever click typer uses.
             raise
-        message = error.format_message()
+        message, status = error.format_message(), _BAD_INPUT
     note(f"graphsafe: error: {' '.join(message.splitlines())}")
-    return _BAD_INPUT
+    return status
 
 
 def main() -> None:

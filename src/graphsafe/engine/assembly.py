@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import zlib
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -19,11 +20,11 @@ from graphsafe.engine.loading import Models
 from graphsafe.engine.memory import plan_memory
 from graphsafe.engine.ranks.follower import Follower
 from graphsafe.engine.ranks.leader import Leader
-from graphsafe.engine.settings import Settings
+from graphsafe.engine.settings import Arguments, Settings
 from graphsafe.engine.speculation import Speculation
 from graphsafe.engine.step import DeviceStep
 from graphsafe.engine.tokenizer import Tokenizer
-from graphsafe.errors import InputError
+from graphsafe.errors import CheckpointError, InputError
 from graphsafe.models.checkpoint import Checkpoint
 from graphsafe.models.layout import Layout
 from graphsafe.models.looped import Looped
@@ -38,31 +39,33 @@ class Assembled(NamedTuple):
     defaults: Defaults
 
 
-def assemble(settings: Settings) -> Assembled:
+def assemble(arguments: Arguments) -> Assembled:
     """On any rank but the first it never returns: it takes that one's orders, and then exits."""
-    if (launch := settings.launch) is None:
-        return _assemble(settings, None)
+    if (launch := arguments.launch()) is None:
+        return _assemble(arguments, None)
     if launch.rank:
         with Follower(launch) as follower:
-            follower.follow(_assemble(settings, follower).executor)
+            follower.follow(_assemble(arguments, follower).executor)
         raise SystemExit(0)
     with Leader(launch) as leader:
-        assembled = _assemble(settings, leader)
+        assembled = _assemble(arguments, leader)
         leader.lead(assembled.executor)
     return assembled
 
 
-def _assemble(settings: Settings, team: Leader | Follower | None) -> Assembled:
-    checkpoint, drafting = Checkpoint(settings.given.model), settings.drafting
+def _assemble(arguments: Arguments, team: Leader | Follower | None) -> Assembled:
+    settings = Settings(arguments, team.launch if team else None)
+    checkpoint, drafting = Checkpoint(arguments.model), settings.drafting
     checkpoint.set_loops(settings.loops, shared_plane=settings.shared_plane)
     layers = settings.device_map.by_layer(checkpoint.config.num_hidden_layers) if settings.device_map else ()
     layout = Layout(settings.device, layers, settings.host_expert_layers, team.ranks if team else None)
     tokenizer = Tokenizer.load(checkpoint.folder, checkpoint.config)
     defaults = read_defaults(checkpoint, tokenizer)
-    dtype = settings.dtype or placement.default_dtype(checkpoint.config, settings.device)
+    dtype = settings.dtype or placement.default_dtype(checkpoint.config, settings.device, layers)
     if team:
+        with suppress(CheckpointError):  # By the config alone first, before any download.
+            _require_divisible(checkpoint, dtype, team.ranks.size, dummy=True)
         _require_divisible(checkpoint, dtype, team.ranks.size, dummy=settings.dummy)
-        layout = replace(layout, device=placement.device_of_rank(settings.device, team.launch))
     models = Models(checkpoint, drafting.model if drafting else None, dtype, layout, dummy=settings.dummy)
     if settings.host_expert_layers and not models.target.model.expert_loads:
         raise InputError(f"cpu_moe needs a model with experts, and this {checkpoint.family} has none")
@@ -70,7 +73,7 @@ def _assemble(settings: Settings, team: Leader | Follower | None) -> Assembled:
     speculation = drafting.fit(models, settings.step_tokens, defaults.end_tokens) if drafting else None
     if team:
         facts = _facts(settings, checkpoint, dtype, layout.device, wanted, speculation)
-        team.meet(settings.given, layout.device, facts, shares_cores=models.uses_host)
+        team.meet(arguments, layout.device, facts, shares_cores=models.uses_host)
     modest_tokens = max(_OFFLOADED_TOKENS, settings.max_length or 0) if settings.host_expert_layers else None
     limits = plan_memory(
         models.outlines, wanted, settings.utilization, modest_tokens, team.launch.local_size if team else 1

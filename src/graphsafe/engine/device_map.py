@@ -1,5 +1,6 @@
 """Reads `device_map`, which says on which device each layer lies."""
 
+import numbers
 import re
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -57,7 +58,7 @@ class DeviceMap:
 def _read_layers(layers: object) -> tuple[int, int | None]:
     if isinstance(layers, range) and layers and layers.step == 1 and layers.start >= 0:
         return layers.start, layers.stop - 1
-    if type(layers) in (int, str) and (found := _LAYERS.fullmatch(str(layers))):
+    if isinstance(layers, (numbers.Integral, str)) and (found := _LAYERS.fullmatch(str(layers))):
         first, last = int(found[1]), found[3] if found[2] else found[1]
         if last is None or int(last) >= first:
             return first, None if last is None else int(last)
@@ -65,11 +66,11 @@ def _read_layers(layers: object) -> tuple[int, int | None]:
 
 
 def _read_device(name: object) -> torch.device:
-    spelt = f"cuda:{name}" if type(name) is int else str(name).strip()
+    spelt = str(name).strip()
     try:
         if spelt in ("auto", ""):
             raise InputError(f"each range needs a device's name, as in {_EXAMPLE}")
-        return choose_device(spelt)
+        return choose_device(f"cuda:{spelt}" if spelt.isdecimal() else spelt)
     except InputError as error:
         raise InputError(f"device_map: {error}") from None
 

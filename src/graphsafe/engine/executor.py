@@ -45,6 +45,7 @@ def _order(method: Method) -> Method:
 class Executor:
     def __init__(self, step: DeviceStep, *, graphs: str, streams: int | str, uses_host: bool) -> None:
         self.step, self.uses_host = step, uses_host
+        self._uses_gpu = "cuda" in (step.device.type, *(it.device.type for it in step.away))
         self.leader: Leader | None = None
         self.transfers = Transfers(step.device, [it.device for it in step.away])
         self.rank: Callable[[int, int], Any] = step.rank
@@ -90,7 +91,7 @@ class Executor:
         """What every order must be given in."""
         with (
             torch.inference_mode(),
-            torch.autocast(self.step.device.type, enabled=False),
+            torch.autocast("cuda", enabled=False) if self._uses_gpu else nullcontext(),
             torch.autocast("cpu", enabled=False) if self.uses_host else nullcontext(),
             self.transfers.on_stream(),
         ):

@@ -23,7 +23,7 @@ from graphsafe.engine.progress import progress_bar
 from graphsafe.engine.prompts import as_batch, template_options
 from graphsafe.engine.requests import Reception, Request
 from graphsafe.engine.runner import Runner
-from graphsafe.engine.settings import Arguments, Settings
+from graphsafe.engine.settings import Arguments
 from graphsafe.errors import require_integer
 from graphsafe.models.looped import Looped
 
@@ -77,7 +77,7 @@ class LLM:
             device_map=device_map,
             tensor_parallel_size=tensor_parallel_size,
         )
-        executor, self.dtype, tokenizer, defaults = assemble(Settings(arguments))
+        executor, self.dtype, tokenizer, defaults = assemble(arguments)
         network, limits = executor.step.model, executor.step.limits
         self.device, self.max_model_len = executor.step.device, limits.max_length
         self._driver = Driver(Loop(Runner(executor)))

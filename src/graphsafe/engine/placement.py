@@ -1,5 +1,7 @@
 """Chooses the device and the dtype."""
 
+import re
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,6 +10,7 @@ from graphsafe.engine.ranks.launch import Launch
 from graphsafe.errors import InputError, brief, require_choice
 from graphsafe.models.settings import stored_dtype
 
+_DEVICE = re.compile(r"(cpu|cuda)(?::(\d{1,9}))?", re.ASCII)
 _DTYPES = {
     "float32": torch.float32,
     "float": torch.float32,
@@ -18,27 +21,30 @@ _DTYPES = {
 
 
 def choose_device(name: str | torch.device) -> torch.device:
-    if name == "auto":
+    if isinstance(name, str) and name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
-    try:
-        device = torch.device(name)
-    except (RuntimeError, TypeError):
-        device = None
-    if device is None or device.type not in ("cpu", "cuda"):
+    # Not by torch.device, whose index wraps round at 256.
+    if not (found := _DEVICE.fullmatch(str(name)) if isinstance(name, (str, torch.device)) else None):
         raise InputError(f"device must be auto, cpu, cuda or cuda:N, not {brief(name)}")
-    if device.type == "cpu":
+    if found[1] == "cpu":
         return torch.device("cpu")
-    if (device.index or 0) >= torch.cuda.device_count():
-        raise InputError(
-            f"device {device} does not exist: torch sees {torch.cuda.device_count()} CUDA devices"
-        )
-    return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
+    if int(found[2] or 0) >= (count := torch.cuda.device_count()):
+        raise InputError(f"device {name} does not exist: torch sees {count} CUDA devices")
+    return torch.device("cuda", int(found[2]) if found[2] else torch.cuda.current_device())
 
 
-def device_of_rank(first: torch.device, launch: Launch) -> torch.device:
-    """A host's ranks take its GPUs in order, from the one that `device` names."""
-    if first.type == "cpu":
+def device_of_rank(name: str | torch.device, launch: Launch) -> torch.device:
+    """The engine's own workers take the GPUs after the first rank's. torchrun's go by their local rank."""
+    first = choose_device(name)
+    if first.type == "cpu" or launch.local_size == 1:
         return first
+    if launch.by_torchrun:
+        if ":" in str(name) and first.index != launch.local_rank:
+            raise InputError(
+                f"under torchrun this rank takes cuda:{launch.local_rank}, not {first}; "
+                "choose the GPUs with CUDA_VISIBLE_DEVICES"
+            )
+        first = torch.device("cuda", 0)
     if first.index + launch.local_size > (count := torch.cuda.device_count()):
         raise InputError(
             f"tensor_parallel_size={launch.size} needs {first} to cuda:{first.index + launch.local_size - 1} "
@@ -53,9 +59,11 @@ def named_dtype(name: str | torch.dtype) -> torch.dtype | None:
     return _DTYPES.get(require_choice("dtype", spelt, ("auto", *_DTYPES)))
 
 
-def default_dtype(config: Any, device: torch.device) -> torch.dtype:
+def default_dtype(config: Any, device: torch.device, others: Sequence[torch.device]) -> torch.dtype:
     if device.type == "cpu":
         return torch.float32  # Most CPUs multiply half-precision matrices slowly.
     dtype = stored_dtype(config) or torch.bfloat16
-    lacks_bfloat16 = torch.cuda.get_device_capability(device) < (8, 0)
+    lacks_bfloat16 = any(
+        torch.cuda.get_device_capability(it) < (8, 0) for it in {device, *others} if it.type == "cuda"
+    )
     return torch.float16 if dtype == torch.bfloat16 and lacks_bfloat16 else dtype

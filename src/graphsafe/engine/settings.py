@@ -11,7 +11,7 @@ import torch
 
 from graphsafe.engine import placement
 from graphsafe.engine.device_map import DeviceMap
-from graphsafe.engine.ranks.launch import find_launch
+from graphsafe.engine.ranks.launch import Launch, find_launch
 from graphsafe.engine.speculative_config import SpeculativeConfig
 from graphsafe.errors import InputError, require_choice, require_flag, require_integer, require_number
 from graphsafe.models.looped_config import MAX_LOOPS
@@ -43,9 +43,15 @@ class Arguments:
     device_map: Mapping[Any, Any] | str | None
     tensor_parallel_size: int
 
+    def launch(self) -> Launch | None:
+        size = require_integer("tensor_parallel_size", self.tensor_parallel_size, 1, _MAX_RANKS)
+        if self.device_map is not None and size > 1:
+            raise InputError("device_map and tensor_parallel_size cannot be combined; choose one")
+        return find_launch(size) if self.device_map is None else None
+
 
 class Settings:
-    def __init__(self, given: Arguments) -> None:
+    def __init__(self, given: Arguments, launch: Launch | None) -> None:
         self.given = given
         self.graphs = require_choice("graphs", given.graphs, ("full", "piecewise", "off"))
         self.streams = require_streams(given.streams)
@@ -71,17 +77,16 @@ class Settings:
             if isinstance(given.cpu_moe, bool)
             else require_integer("cpu_moe, if not True or False,", given.cpu_moe, 0)
         )
-        size = require_integer("tensor_parallel_size", given.tensor_parallel_size, 1, _MAX_RANKS)
-        if given.device_map is not None and size > 1:
-            raise InputError("device_map and tensor_parallel_size cannot be combined; choose one")
         self.device_map = None if given.device_map is None else DeviceMap(given.device_map)
-        self.launch = None if self.device_map else find_launch(size)
-        self.device = (
-            self.device_map.main_device
-            if self.device_map and given.device == "auto"
-            else placement.choose_device(given.device)
-        )
-        if self.launch and self.streams == "auto":  # Timing could lead the ranks to different graphs.
+        if launch and launch.size != (size := given.tensor_parallel_size):
+            raise InputError(f"tensor_parallel_size={size}, but torchrun started {launch.size} processes")
+        if launch:
+            self.device = placement.device_of_rank(given.device, launch)
+        elif self.device_map and str(given.device) == "auto":
+            self.device = self.device_map.main_device
+        else:
+            self.device = placement.choose_device(given.device)
+        if launch and self.streams == "auto":  # Timing could lead the ranks to different graphs.
             self.streams = 1
 
 

@@ -7,7 +7,6 @@ mistake one for its own traffic.
 from __future__ import annotations
 
 import enum
-from collections import Counter
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any
@@ -19,7 +18,6 @@ from graphsafe.runtime.operator_mode import OperatorMode
 from graphsafe.runtime.operators import groups_of
 
 _JOIN_TIMEOUT = timedelta(seconds=10)  # The ranks have just met in a collective, so they are close together.
-_ballots_opened: Counter[tuple[int, str]] = Counter()
 
 
 class Stand(enum.IntEnum):
@@ -37,9 +35,9 @@ class _Ballot:
     def __init__(self, group: Any, name: str) -> None:
         self.group, self._rank, self._size, self._round = group, group.rank(), group.size(), 0
         self._was_registered = private.group_is_registered(group)  # One that is made by hand never is.
-        _ballots_opened[id(group), name] += 1
-        prefix = f"graphsafe/{name}/{_ballots_opened[id(group), name]}"
-        self._store = store = torch.distributed.PrefixStore(prefix, group.get_group_store())
+        whole = group.get_group_store()
+        opened = whole.add(f"graphsafe/{name}/opened by {self._rank}", 1)  # Functions may share a name.
+        self._store = store = torch.distributed.PrefixStore(f"graphsafe/{name}/{opened}", whole)
         if store.add("joined", 1) == self._size:
             store.compare_set("who", "", "all")
         with suppress(RuntimeError):

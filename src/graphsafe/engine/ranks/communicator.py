@@ -15,21 +15,26 @@ from torch import distributed
 from graphsafe.layers.ranks import Ranks
 
 PATIENCE = timedelta(minutes=10)  # With a rank that lives, and does not answer.
+_AGENT_PATIENCE = timedelta(seconds=5)
 # torch would end the whole process over a lost rank, and go on polling a store that is gone.
 _NCCL_SETTINGS = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TORCH_NCCL_DUMP_ON_TIMEOUT": "0"}
 
 
 def host_store(listener: socket.socket) -> distributed.TCPStore:
     """For as long as the result is held. It takes the socket over."""
-    port = listener.getsockname()[1]
-    host = "::1" if listener.getsockname()[0] == "::1" else "127.0.0.1"
+    host, port, *_ = listener.getsockname()
+    host = "127.0.0.1" if host in ("0.0.0.0", "::") else host
     return distributed.TCPStore(
         host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
     )
 
 
 def torchruns_store() -> Any:
-    return distributed.PrefixStore("graphsafe", next(distributed.rendezvous("env://", timeout=PATIENCE))[0])
+    """One that torchrun's agents hold was there before any rank. If it is gone, so is the first node."""
+    by_agent = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    store = next(distributed.rendezvous("env://", timeout=_AGENT_PATIENCE if by_agent else PATIENCE))[0]
+    store.set_timeout(PATIENCE)
+    return distributed.PrefixStore("graphsafe", store)
 
 
 def join(ranks: Ranks, device: torch.device, store_address: tuple[str, int], own_address: str) -> None:
@@ -79,5 +84,5 @@ def _gloo(store: Any, ranks: Ranks, own_address: str) -> Any:
         return gloo(store, ranks.rank, ranks.size, PATIENCE)
     options = gloo._Options()
     options._timeout = PATIENCE
-    options._devices = [gloo.create_device(hostname=own_address.removeprefix("::ffff:"))]
+    options._devices = [gloo.create_device(hostname=own_address)]
     return gloo(store, ranks.rank, ranks.size, options)

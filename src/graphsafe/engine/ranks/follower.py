@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ipaddress
 import logging
 import os
 import signal
@@ -13,10 +14,10 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 
 from graphsafe.engine.executor import ORDERS, Executor
-from graphsafe.engine.ranks import communicator, links
+from graphsafe.engine.ranks import communicator, links, rounding
 from graphsafe.engine.ranks.launch import Launch
 from graphsafe.engine.ranks.links import Ending, encode
-from graphsafe.errors import InputError, first_line
+from graphsafe.errors import EngineError, InputError, first_line
 from graphsafe.layers.ranks import Ranks
 
 if TYPE_CHECKING:
@@ -27,10 +28,15 @@ _NEWS_SECONDS = 0.5  # A collective may fail a moment before we hear of the end 
 
 class Follower:
     def __init__(self, launch: Launch) -> None:
-        if launch.by_torchrun:
-            port, secret = communicator.torchruns_store().get("leader").decode().split()
-            launch = replace(launch, port=int(port), secret=secret)
-        self.launch, self.ranks, self._leader = launch, Ranks(launch.rank, launch.size), links.connect(launch)
+        try:
+            if launch.by_torchrun:
+                port, secret = communicator.torchruns_store().get("leader").decode().split()
+                launch = replace(launch, port=int(port), secret=secret)
+            self._leader = links.connect(launch)
+        except (OSError, torch.distributed.DistError) as error:
+            reason = f"rank 0 has ended, or cannot be reached at {launch.host}: {first_line(error)}"
+            raise EngineError(reason) from None
+        self.launch, self.ranks = launch, Ranks(launch.rank, launch.size)
         self._leaving = False
         self._watcher = threading.Thread(target=self._watch, daemon=True)
         self._watcher.start()
@@ -50,8 +56,14 @@ class Follower:
     def meet(
         self, arguments: Arguments, device: torch.device, facts: dict[str, str], *, shares_cores: bool
     ) -> None:
-        port = self._ask(facts)
-        communicator.join(self.ranks, device, (self.launch.host, port), self._leader.orders.own_address)
+        port, leaders_address, settings = self._ask(facts)
+        rounding.adopt(settings)
+        if device.type == "cuda":
+            torch.cuda.set_device(device)  # Or it would take memory on the first GPU too.
+        own = self._leader.orders.own_address
+        if ipaddress.ip_address(own).is_loopback:  # On the first rank's host, and no use to any other.
+            own = leaders_address
+        communicator.join(self.ranks, device, (self.launch.host, port), own)
 
     def least(self, numbers: list[int]) -> list[int]:
         return self._ask(numbers)

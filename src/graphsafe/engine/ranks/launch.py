@@ -30,10 +30,8 @@ def find_launch(size: int) -> Launch | None:
         return Launch(0, 1, 0, 1) if world == 1 and "TORCHELASTIC_RUN_ID" in os.environ else None
     if world == 1:
         return Launch(0, size, 0, size)
-    if world != size:
-        raise InputError(f"tensor_parallel_size={size}, but torchrun started {world} processes")
     local = _number("LOCAL_RANK", 0), _number("LOCAL_WORLD_SIZE", 1)
-    return Launch(_number("RANK", 0), size, *local, by_torchrun=True, host=os.environ["MASTER_ADDR"])
+    return Launch(_number("RANK", 0), world, *local, by_torchrun=True, host=os.environ["MASTER_ADDR"])
 
 
 def _number(name: str, default: int) -> int:

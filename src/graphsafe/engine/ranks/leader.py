@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import logging
+import os
 import secrets
 import signal
 import subprocess
@@ -15,7 +17,7 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 
 from graphsafe.engine.launched import Mark
-from graphsafe.engine.ranks import communicator, links, workers
+from graphsafe.engine.ranks import communicator, links, rounding, workers
 from graphsafe.engine.ranks.launch import Launch
 from graphsafe.engine.ranks.links import Ending, Peer, encode
 from graphsafe.errors import EngineError, InputError, first_line
@@ -27,6 +29,9 @@ if TYPE_CHECKING:
 
 _NEWS_SECONDS = 1.0  # A collective may fail a moment before we hear which rank ended.
 _EXIT_SECONDS = 15.0
+_LATE_SECONDS = 20.0
+_threads_before: list[int] = []  # A stack, so that engines may close in any order.
+_log = logging.getLogger("graphsafe")
 
 
 class Leader:
@@ -42,7 +47,7 @@ class Leader:
         self._processes: list[subprocess.Popen[bytes]] = []
         self._watchers: list[threading.Thread] = []
         self._store_server: object = None
-        self._threads_before: int | None = None
+        self._shares_cores, self._pid = False, os.getpid()
         self._lock, self._ended, self._closing = threading.Lock(), threading.Event(), False
 
     def __enter__(self) -> Self:
@@ -77,8 +82,10 @@ class Leader:
         if not self.launch.by_torchrun:
             threads = max(1, torch.get_num_threads() // self.launch.size)
             if shares_cores:
-                self._threads_before = torch.get_num_threads()
+                self._shares_cores = True
+                _threads_before.append(torch.get_num_threads())
                 torch.set_num_threads(threads)
+            arguments = replace(arguments, device=device)  # "auto" may mean another GPU to a new process.
             with self._gathering() as launch:
                 for rank in range(1, launch.size):
                     self._processes.append(workers.start(launch, rank, arguments, threads))
@@ -88,8 +95,8 @@ class Leader:
         self._store_server = server = communicator.host_store(links.listen(self.launch.host))
         address = server.host, server.port
         del server
-        self._tell(encode(address[1]))
         own = self._peers[-1].orders.own_address if self._peers else self.launch.host
+        self._tell(encode([address[1], own, rounding.read()]))
         communicator.join(self.ranks, device, address, own)
 
     def least(self, numbers: list[int]) -> list[int]:
@@ -120,6 +127,11 @@ class Leader:
 
     def close(self) -> None:
         """Every rank frees its graphs before the communicator."""
+        if os.getpid() != self._pid:  # A forked child, as it exits.
+            return
+        if self._executor and (mark := self._executor.transfers.mark()):
+            with suppress(RuntimeError):  # While a rank's death would still end the kernels that wait for it.
+                self.watching(mark).synchronize()
         self._closing = True
         with suppress(OSError):
             self._tell(encode(None))
@@ -134,20 +146,25 @@ class Leader:
             with suppress(subprocess.TimeoutExpired):
                 process.wait(_EXIT_SECONDS)
         self._drop_ranks(None)
-        if self._threads_before:
-            torch.set_num_threads(self._threads_before)
+        if self._shares_cores:
+            torch.set_num_threads(_threads_before.pop())
 
     @contextmanager
     def _gathering(self) -> Iterator[Launch]:
         """The block tells the others where to come."""
-        deadline = time.monotonic() + communicator.PATIENCE.total_seconds()
+        began, warned = time.monotonic(), False
 
-        def check() -> None:
+        def check(missing: list[int]) -> None:
+            nonlocal warned
             for rank, process in enumerate(self._processes, 1):
                 if process.poll() is not None:
                     raise EngineError(f"rank {rank} ended as it started, with status {process.returncode}")
-            if time.monotonic() > deadline:
-                raise EngineError(f"some ranks did not come within {communicator.PATIENCE}")
+            waited, who = time.monotonic() - began, ", ".join(f"rank {it}" for it in missing)
+            if waited > communicator.PATIENCE.total_seconds():
+                raise EngineError(f"{who} did not come within {communicator.PATIENCE}")
+            if waited > _LATE_SECONDS and not warned:
+                warned = True
+                _log.warning("still waiting for %s to start", who)
 
         with links.listen(self.launch.host) as listener:
             launch = replace(self.launch, port=listener.getsockname()[1], secret=secrets.token_hex(16))

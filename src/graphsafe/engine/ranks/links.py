@@ -7,8 +7,10 @@ from __future__ import annotations
 
 import hmac
 import ipaddress
+import os
 import socket
 import struct
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -21,6 +23,17 @@ _LENGTH, _GREETING = struct.Struct("<Q"), struct.Struct("<32sH?")
 _POLL_SECONDS, _GREETING_SECONDS = 0.1, 5.0
 # The kernel answers these probes however busy a process is. So a host that is gone shows in five seconds.
 _KEEP_ALIVE = {"TCP_KEEPIDLE": 1, "TCP_KEEPINTVL": 1, "TCP_KEEPCNT": 4}
+_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+
+
+def _let_go() -> None:
+    """A forked child that held them would hide its parent's death."""
+    for connection in _sockets:
+        connection.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_let_go)
 
 
 def encode(message: Any) -> bytes:
@@ -30,7 +43,8 @@ def encode(message: Any) -> bytes:
 
 class Link:
     def __init__(self, connection: socket.socket) -> None:
-        self._socket, self.own_address = connection, connection.getsockname()[0]
+        self._socket, self.own_address = connection, connection.getsockname()[0].removeprefix("::ffff:")
+        _sockets.add(connection)
         connection.settimeout(None)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
@@ -97,12 +111,12 @@ def connect(launch: Launch) -> Peer:
     return Peer(link(False), link(True))
 
 
-def accept(listener: socket.socket, launch: Launch, meanwhile: Callable[[], None]) -> list[Peer]:
-    """The ranks from 1 on. Whoever lacks the secret is dropped. `meanwhile` may raise to give up."""
+def accept(listener: socket.socket, launch: Launch, meanwhile: Callable[[list[int]], None]) -> list[Peer]:
+    """The ranks from 1 on. Whoever lacks the secret is dropped. `meanwhile` is told who is missing."""
     links: dict[tuple[int, bool], Link] = {}
     listener.settimeout(_POLL_SECONDS)
     while len(links) < 2 * (launch.size - 1):
-        meanwhile()
+        meanwhile([rank for rank in range(1, launch.size) if (rank, True) not in links])
         with suppress(OSError), listener.accept()[0] as connection:
             connection.settimeout(_GREETING_SECONDS)
             secret, rank, is_lifeline = _GREETING.unpack(_read(connection, _GREETING.size))

@@ -12,7 +12,7 @@ from subprocess import DEVNULL, Popen
 from typing import TYPE_CHECKING, Any
 
 from graphsafe.engine.ranks.launch import WORKER_VARIABLE, Launch
-from graphsafe.errors import InputError
+from graphsafe.errors import EngineError, InputError
 
 if TYPE_CHECKING:
     from graphsafe.engine.settings import Arguments
@@ -42,5 +42,5 @@ if __name__ == "__main__":
 
     try:
         LLM(**json.loads(sys.argv[1]))
-    except (InputError, ConnectionError):  # The first rank reports it, or is gone.
+    except (InputError, EngineError, ConnectionError):  # The first rank reports it, or is gone.
         sys.exit(2)
