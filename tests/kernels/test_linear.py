@@ -3,7 +3,7 @@ import torch
 from support.kernels import INTERPRETED_HALF, TARGETS, assert_near, both_forms
 
 from graphsafe.kernels import norms  # noqa: F401 - It registers an operator.
-from graphsafe.kernels.linear import project
+from graphsafe.kernels.linear import project, times
 
 
 @pytest.mark.parametrize(("device", "dtype"), [*TARGETS, INTERPRETED_HALF])
@@ -54,3 +54,12 @@ def test_logits_are_not_rounded_to_the_weights_dtype(rows):
     out = torch.empty(rows, 263, device="cuda")
     project(out, x, weight, None, None, 0.0, "none", False)
     assert_near(out, (x.float() @ weight.float().T).cpu(), torch.float32)
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_a_host_product_of_one_row_leaves_onednn_as_it_was(monkeypatch, enabled):
+    x, weight, during, mv = torch.randn(1, 96).bfloat16(), torch.randn(70, 96).bfloat16(), [], torch.mv
+    monkeypatch.setattr(torch, "mv", lambda *it: during.append(torch.backends.mkldnn.enabled) or mv(*it))
+    with torch.backends.mkldnn.flags(enabled=enabled, allow_tf32=None):
+        torch.testing.assert_close(times(x, weight), (x.float() @ weight.float().T).bfloat16())
+        assert (during, torch.backends.mkldnn.enabled) == ([False], enabled)

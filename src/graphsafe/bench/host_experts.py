@@ -30,25 +30,33 @@ def measure(options: dict[str, Any], repeats: int) -> Iterator[Comparison]:
         before = llm.stats()
         runs = [(latency.measure(generate, prompts), _host_alone(calls)) for _ in range(repeats)]
         (step, host), after = map(statistics.median, zip(*runs, strict=True)), llm.stats()
-        first_token = statistics.median([prefill.measure(generate, prompts) for _ in range(repeats + 1)][1:])
-        require_finite_logits(llm, prompts(1, latency.prompt_tokens))
-        free, total = torch.cuda.mem_get_info(llm.device) if llm.device.type == "cuda" else (0, 0)
+        memory = _gpu_memory_in_use(llm.device)
 
         executor.free_graphs()  # Without its sections, a step is one graph that never waits for the host.
         with mock.patch.object(HostExperts, "visit_host", lambda *_: None):
             rest = statistics.median([latency.measure(generate, prompts) for _ in range(repeats + 1)][1:])
-    yield Comparison("step", "ms", step, "both, apart", host + rest)
-    yield Comparison("experts alone", "ms", host, "the rest", rest)
-    yield Comparison(
-        "replays", "steps", after.replayed_steps - before.replayed_steps, "all", after.steps - before.steps
-    )
-    used = {(id(layer), expert) for layer, (_, experts, _) in calls for expert in experts[0].tolist()}
-    yield Comparison(
-        "experts used", "a layer", len(used) * _RECORDED_STEPS / len(calls), "all", len(calls[0][0].loads)
-    )
-    yield Comparison("prefill", "ms", first_token, "a step", step)
-    if total:
-        yield Comparison("GPU memory in use", "GB", (total - free) / 1e9, "all", total / 1e9)
+        executor.free_graphs()
+        yield Comparison("step", "ms", step, "both, apart", host + rest)
+        yield Comparison("experts alone", "ms", host, "the rest", rest)
+        replays = after.replayed_steps - before.replayed_steps
+        yield Comparison("replays", "steps", replays, "all", after.steps - before.steps)
+        used = {(id(layer), expert) for layer, (_, experts, _) in calls for expert in experts[0].tolist()}
+        a_layer = len(used) * _RECORDED_STEPS / len(calls)
+        yield Comparison("experts used", "a layer", a_layer, "all", len(calls[0][0].loads))
+
+        require_finite_logits(llm, prompts(1, latency.prompt_tokens))
+        first_token = statistics.median([prefill.measure(generate, prompts) for _ in range(repeats + 1)][1:])
+        yield Comparison("prefill", "ms", first_token, "a step", step)
+        if llm.device.type == "cuda":
+            total = torch.cuda.mem_get_info(llm.device)[1]
+            most = max(memory, _gpu_memory_in_use(llm.device))
+            yield Comparison("GPU memory in use", "GB", most / 1e9, "all", total / 1e9)
+
+
+def _gpu_memory_in_use(device: torch.device) -> int:
+    """By the driver's count, so with the context and all that torch has reserved."""
+    free, total = torch.cuda.mem_get_info(device) if device.type == "cuda" else (0, 0)
+    return total - free
 
 
 def _record_decoding(llm: LLM, prompt: list[list[int]]) -> list[_Call]:

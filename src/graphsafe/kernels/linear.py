@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -66,10 +67,22 @@ def times(x: Tensor, weight: Tensor) -> Tensor:
     if len(x) > 1:
         return functional.linear(x, weight)
     if x.itemsize == 2:
-        return torch.mv(weight, x[0])[None]
+        return _without_onednn(weight, x[0])[None]
     # BLAS often gives a matrix-vector product one thread. A batch of them gets every thread.
     parts = _parts(len(weight), torch.get_num_threads())
     return torch.bmm(x.expand(parts, 1, -1), weight.view(parts, -1, x.shape[1]).mT).view(1, -1)
+
+
+def _without_onednn(weight: Tensor, vector: Tensor) -> Tensor:
+    """torch's own kernel reads at the memory's speed, and oneDNN's at half. Only a global switch picks it."""
+    onednn: Any = torch.backends.mkldnn
+    if not onednn.enabled:  # Perhaps by another thread, which will put it back.
+        return torch.mv(weight, vector)
+    try:
+        onednn.enabled = False
+        return torch.mv(weight, vector)
+    finally:
+        onednn.enabled = True
 
 
 @functools.cache

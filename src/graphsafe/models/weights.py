@@ -158,8 +158,12 @@ class Weights:
 
         numbered = [*enumerate(self._wanted)]
         on_host = [it for it in numbered if self._wanted[it[1]].view.is_cpu]
-        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            yield from pool.map(lambda it: draw(*it), on_host)
+        threads = torch.get_num_threads()
+        try:  # Each would otherwise start as many threads again.
+            with ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,)) as pool:
+                yield from pool.map(lambda it: draw(*it), on_host)
+        finally:
+            torch.set_num_threads(threads)
         yield from (draw(*it) for it in numbered if not self._wanted[it[1]].view.is_cpu)
 
     def _stored(self, name: str) -> Tensor | None:
