@@ -12,7 +12,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import pytest
 import torch
@@ -21,10 +21,11 @@ from support.models import assert_replayed, device_step, holds_nothing
 from support.process import child_environment, run_python
 from support.serving import Served, call, events_of, eventually
 
-from graphsafe import LLM
+from graphsafe import LLM, SamplingParams
 from graphsafe.bench.soak import soak
 from graphsafe.engine import grammars
 from graphsafe.engine.runner import Runner
+from graphsafe.engine.transfers import Transfers
 from graphsafe.server import lifecycle
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
@@ -271,9 +272,17 @@ def test_when_a_step_fails_open_requests_get_an_error_and_health_fails(long_talk
 
 
 @pytest.mark.gpu
-def test_when_the_gpu_really_fails_too(long_talker):
-    finished = run_python(__file__, long_talker())
+@pytest.mark.parametrize("when", ["before a launch", "after a launch", "at any time"])
+def test_when_the_gpu_really_fails_too(long_talker, when):
+    finished = run_python(__file__, long_talker(), when)
     assert "everyone was told" in finished.stdout, finished.stderr[-3000:]
+    assert "device-side assert" in finished.stderr
+
+
+@pytest.mark.gpu
+def test_freeing_pinned_buffers_then_would_abort_the_server(long_talker):
+    finished = run_python(__file__, long_talker(), "before a launch", "unguarded")
+    assert (finished.returncode, finished.stdout) == (-signal.SIGABRT, ""), finished.stderr[-3000:]
     assert "device-side assert" in finished.stderr
 
 
@@ -320,12 +329,33 @@ def test_a_short_soak_in_a_small_cache(device, long_talker, name):
     assert_replayed(llm, 0.8)
 
 
-if __name__ == "__main__":  # A device-side assert spoils the process for good.
-    launch = Runner.launch
-    Runner.launch = lambda *it: (
-        time.sleep(0.005) or launch(*it)
-    )  # So that no request ends before the failure.
-    with Served(LLM(sys.argv[1], device="cuda")) as failing:
-        lengths = device_step(failing.llm).lengths
-        check_that_a_failure_reaches_everyone(failing, lambda: lengths[torch.tensor([10**6], device="cuda")])
+def serve_until_the_gpu_fails(folder, when, unguarded=False):
+    llm, real, due = LLM(folder, device="cuda"), Runner.launch, threading.Event()
+    llm.generate("So that no request waits for a compile.", SamplingParams(max_tokens=2))
+
+    def spoil():
+        device_step(llm).lengths[torch.tensor([10**6], device="cuda")]
+
+    def spoil_if(now):
+        if when == now and due.is_set():
+            spoil()
+            with suppress(RuntimeError):
+                torch.cuda.synchronize()
+
+    def launch(*arguments):
+        time.sleep(0.005)  # So that no request ends before the failure.
+        spoil_if("before a launch")
+        launched = real(*arguments)
+        spoil_if("after a launch")
+        return launched
+
+    Runner.launch = launch
+    if unguarded:
+        Transfers.keep_if_failed = lambda *_: None
+    with Served(llm) as server:
+        check_that_a_failure_reaches_everyone(server, spoil if when == "at any time" else due.set)
         print("everyone was told", flush=True)
+
+
+if __name__ == "__main__":  # A device-side assert spoils the process for good.
+    serve_until_the_gpu_fails(*sys.argv[1:])

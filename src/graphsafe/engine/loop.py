@@ -60,7 +60,11 @@ class Loop:
     @property
     def awaits_device(self) -> bool:
         """Whether `advance` would only wait."""
-        return not all(it.is_done() for it in self._due or ())
+        try:
+            return not all(it.is_done() for it in self._due or ())
+        except RuntimeError as error:
+            self._keep_pinned_buffers(error)
+            raise
 
     def advance(self, streamed: Iterable[Completion] = (), *, wait: bool = True) -> list[Delta]:
         """Launch the next step, read the one before it, and return what is new in `streamed`.
@@ -74,7 +78,8 @@ class Loop:
                     self._launch()
                 if wait or not self.awaits_device:
                     self._read()
-            except BaseException:
+            except BaseException as error:
+                self._keep_pinned_buffers(error)
                 self._start_over()
                 raise
             return [delta for it in streamed if (delta := it.take_delta()) is not None]
@@ -182,6 +187,10 @@ class Loop:
     def _retire(self, completion: Completion) -> None:
         self._scheduler.remove(completion)
         self._unfinished.pop(completion, None)
+
+    def _keep_pinned_buffers(self, error: BaseException) -> None:
+        """Unread results hold some, and the frames of the error's traceback hold the rest."""
+        self.runner.executor.transfers.keep_if_failed(self._in_flight, self._due, error)
 
     def _start_over(self) -> None:
         """Ctrl-C can land anywhere. Tokens already read are sound, and all else follows from them."""

@@ -1,5 +1,6 @@
 """Copies between host and device that never make the host wait."""
 
+import ctypes
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 
@@ -42,3 +43,14 @@ class Transfers:
 
     def mark(self) -> torch.cuda.Event | None:
         return self._stream.record_event() if self._stream else None
+
+    def keep_if_failed(self, *holders: object) -> None:
+        """If a GPU has failed for good, never free these, not even at exit.
+
+        Freeing a pinned buffer records an event in a destructor, where an error aborts the process.
+        """
+        try:
+            for stream in filter(None, (self._stream, *self._other_streams)):
+                stream.query()
+        except RuntimeError:
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(holders))
