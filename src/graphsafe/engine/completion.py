@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+import inspect
+from collections.abc import Callable, Hashable
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from graphsafe.engine.detokenizer import Detokenizer
 from graphsafe.engine.grammars import Guide
@@ -69,6 +70,11 @@ class Completion(Sequence):
     @property
     def has_streamed(self) -> bool:
         return self._streamed_tokens > self.prompt_length
+
+    @cached_property
+    def processors(self) -> list[tuple[Callable[..., Any], bool]]:
+        """Each logits processor, and whether it takes the prompt's ids."""
+        return [(it, _takes_prompt(it)) for it in self.params.logits_processors or ()]
 
     def note_change(self) -> None:
         if self.changes is not None:
@@ -186,3 +192,8 @@ class Completion(Sequence):
         return {
             it: Logprob(*rating, tokenizer.piece(it) if tokenizer else None) for it, rating in rated.items()
         }
+
+
+def _takes_prompt(processor: Callable[..., Any]) -> bool:
+    parameters = inspect.signature(getattr(processor, "forward", processor)).parameters.values()
+    return sum(it.default is it.empty and it.kind <= it.POSITIONAL_OR_KEYWORD for it in parameters) == 3

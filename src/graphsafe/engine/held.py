@@ -6,7 +6,6 @@ samples. A row whose mask is late sits out steps, so that it holds up no other.
 
 from __future__ import annotations
 
-import inspect
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import NamedTuple
 
@@ -70,16 +69,11 @@ def _processed(completion: Completion, logits: Tensor) -> Tensor:
     if not completion.params.logits_processors:
         return logits
     scores, length = logits.clone(), completion.prompt_length
-    for processor in completion.params.logits_processors:
-        prompt = [completion.token_ids[:length]] if _takes_prompt(processor) else []
+    for processor, takes_prompt in completion.processors:
+        prompt = [completion.token_ids[:length]] if takes_prompt else []
         result = processor(*prompt, completion.token_ids[length:], scores)
         if not isinstance(result, Tensor) or result.shape != logits.shape:
             found = f"shape {list(result.shape)}" if isinstance(result, Tensor) else brief(result)
             raise InputError(f"a logits processor must return a tensor of {len(logits)} logits, not {found}")
         scores = result.to(logits)
     return scores
-
-
-def _takes_prompt(processor: object) -> bool:
-    parameters = inspect.signature(getattr(processor, "forward", processor)).parameters.values()  # type: ignore[arg-type]
-    return sum(it.default is it.empty and it.kind <= it.POSITIONAL_OR_KEYWORD for it in parameters) == 3

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from graphsafe.errors import (
@@ -33,7 +34,7 @@ class Constraint(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class StructuredOutputsParams:
-    """What the output must match. Exactly one is given."""
+    """What the output must match. Exactly one is given, and it is read once, here."""
 
     json: Any = None  # A JSON Schema as a dict or as text, or a pydantic model.
     json_object: bool | None = None
@@ -43,11 +44,12 @@ class StructuredOutputsParams:
 
     def __post_init__(self) -> None:
         with blaming("structured_outputs"):
-            if len(self._constraint().text) > MAX_GRAMMAR_CHARACTERS:
+            if len(self._constraint.text) > MAX_GRAMMAR_CHARACTERS:
                 raise InputError(
                     f"a schema or grammar may have {MAX_GRAMMAR_CHARACTERS:,} characters at most"
                 )
 
+    @cached_property
     def _constraint(self) -> Constraint:
         given = [name for name, value in vars(self).items() if value is not None and value is not False]
         if len(given) != 1:
@@ -98,7 +100,7 @@ class SamplingParams:
     @property
     def constraint(self) -> Constraint | None:
         structure = _checked_structure(self.structured_outputs)
-        return structure._constraint() if structure else None
+        return structure._constraint if structure else None
 
     def __post_init__(self) -> None:
         self.n = require_integer("n", self.n, 1, MAX_COMPLETIONS)
