@@ -40,8 +40,8 @@ class Program:
 
     def accepts(self, name: str, value: object) -> bool:
         try:
-            msgspec.convert(value, self.options.get(name, Any), dec_hook=_path)
-        except (msgspec.ValidationError, TypeError):
+            self._converted(name, value)
+        except InputError:
             return False
         return True
 
@@ -51,10 +51,7 @@ class Program:
             if name not in self.options:
                 known = ", ".join(self.options) or "none"
                 raise InputError(f"{self.name} has no option {brief(name)}; it has {known}", field=name[:80])
-            try:
-                options[name] = msgspec.convert(value, self.options[name], dec_hook=_path)
-            except (msgspec.ValidationError, TypeError) as error:
-                raise InputError(f"{name} cannot be {brief(value)}: {error}", field=name) from None
+            options[name] = self._converted(name, value)
         if missing := [name for name in self._required if name not in options]:
             raise InputError(f"{self.name} needs the option {missing[0]}", field=missing[0])
         return options
@@ -63,6 +60,12 @@ class Program:
         """Its result, as JSON's types."""
         extra = {"params": params} if self.takes_params else {}
         return _plain(await self._function(context, **extra, **options))
+
+    def _converted(self, name: str, value: object) -> Any:
+        try:
+            return msgspec.convert(value, self.options.get(name, Any), dec_hook=_path)
+        except (msgspec.ValidationError, TypeError) as error:
+            raise InputError(f"{name} cannot be {brief(value)}: {error}", field=name) from None
 
 
 def find_program(where: str) -> Program:
