@@ -151,6 +151,7 @@ def test_tree_of_thought_keeps_the_best_paths(llm):
     [
         ({"structured_outputs": {"choice": ["a long yes"]}}, "a long yes"),
         ({"structured_outputs": {"regex": "abcdeX+"}, "stop": ["X"]}, "abcde"),
+        ({"structured_outputs": {"regex": "abSTOPX+"}, "stop": ["STOP"]}, "ab"),  # It spans two thoughts.
     ],
 )
 def test_a_path_that_has_ended_grows_no_further(llm, options, answer):

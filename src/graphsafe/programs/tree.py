@@ -1,5 +1,6 @@
 """Tree of thought: grow several lines of reasoning a little at a time, and keep those rated best."""
 
+from bisect import bisect_left
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import partial
@@ -8,6 +9,7 @@ from typing import Annotated, Any
 from msgspec import Meta
 
 from graphsafe import SamplingParams
+from graphsafe.engine.context import Branch
 from graphsafe.errors import require_integer
 from graphsafe.programs.basics import DEFAULTS, Answer, Context, Scored, map_bounded
 
@@ -34,18 +36,33 @@ async def tree_of_thought(
     sizes = {"depth": depth, "breadth": breadth, "keep": keep, "thought_tokens": thought_tokens}
     for name, size in sizes.items():
         require_integer(name, size, 1)
+    sampling = replace(params or DEFAULTS)  # The copy has its stop strings as a list.
 
     async def grow(path: Context, **changes: Any) -> list[Context]:
         if path in ended:
             return [path]
-        branches = await path.generate(replace(params or DEFAULTS, **changes))
-        ended.update({it.context: it.stop_reason for it in branches if it.finish_reason == "stop"})
-        return [branch.context for branch in branches]
+        return [settle(path, it) for it in await path.generate(replace(sampling, **changes))]
+
+    def settle(path: Context, thought: Branch) -> Context:
+        """The engine sees one thought at a time, so it misses a stop string that began in an earlier one."""
+        earlier, new = path.token_ids[len(context) :], thought.token_ids
+
+        def stop_within(count: int) -> str | None:
+            text = context.decode(earlier + new[:count])
+            return min((it for it in sampling.stop or () if it in text), key=text.find, default=None)
+
+        if sampling.stop and stop_within(len(new)):
+            count = bisect_left(range(len(new)), True, key=lambda it: bool(stop_within(it)))
+            ended[cut := path.extend(new[:count])] = stop_within(count)
+            return cut
+        if thought.finish_reason == "stop":
+            ended[thought.context] = thought.stop_reason
+        return thought.context
 
     def scored(path: Context, rating: float) -> Scored:
         tokens, stop = path.token_ids[len(context) :], ended.get(path)
         text = context.decode(tokens[:-1] if isinstance(stop, int) else tokens)
-        return Scored(text.rsplit(stop, 1)[0] if isinstance(stop, str) else text, tokens, rating)
+        return Scored(text.partition(stop)[0] if isinstance(stop, str) else text, tokens, rating)
 
     ended: dict[Context, str | int | None] = {}  # With the stop string or token, if one ended it.
     best, think = [(context, 0.0)], partial(grow, n=breadth, max_tokens=thought_tokens)
