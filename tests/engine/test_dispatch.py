@@ -63,7 +63,7 @@ def test_steps_are_counted_by_kind_and_by_how_they_ran(device, tiny, graphs):
 def test_only_the_loss_of_both_defences_makes_garbage(device, tiny, monkeypatch, name, removed):
     def trusting(projected, history, state, slots, positions, *rest, real=mamba.recur):
         """A one-token update that takes it for granted that there is state."""
-        if rest[-3]:
+        if rest[-4]:
             positions = torch.where(positions == 0, history.shape[1], positions)
         return real(projected, history, state, slots, positions, *rest)
 

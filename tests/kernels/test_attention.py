@@ -46,6 +46,8 @@ def make_step(
         else 0,
         None,
         None,
+        False,
+        False,
     ]
 
 
@@ -84,15 +86,32 @@ def test_tokens_that_exited_are_read_where_they_left(device, dtype, rows):
     step[1] = torch.stack([plane, plane * 2, -plane], 1)
     exits = torch.randint(3, (len(table), table.shape[1] * PAGE), dtype=torch.uint8)
     exits[slots, positions] = 2
-    step[-2:] = torch.tensor([0, 2, 1], dtype=torch.int32)[slots], exits
+    step[-4:-2] = torch.tensor([0, 2, 1], dtype=torch.int32)[slots], exits
     found = check_forms(device, dtype, rows, step)
-    assert (attend(*step[:-1], exits.fill_(2)) - found.cpu())[:-2].abs().max() > 0.1
+    assert (attend(*step[:-3], exits.fill_(2), *step[-2:]) - found.cpu())[:-2].abs().max() > 0.1
 
 
 @pytest.mark.parametrize(("device", "dtype"), TARGETS)
 def test_one_row_of_drafts_is_split_among_programs(device, dtype):
     for cached in (3, 64, 700):
         check_forms(device, dtype, [(cached, 5)], make_step([(cached, 5)], dtype, 4, 1, 64, padding=0))
+
+
+@pytest.mark.parametrize(("device", "dtype"), TARGETS)
+@pytest.mark.parametrize("rows", [[(200, 1)], [(1, 1), (1100, 1)]])
+def test_a_program_for_each_head_matches_the_twin(device, dtype, rows):
+    step = make_step(rows, dtype, 4, 2, 48, norms=True, sinks=True, padding=0)
+    check_forms(device, dtype, rows, [*step[:-2], True, False])
+
+
+@pytest.mark.parametrize(("device", "dtype"), TARGETS)
+@pytest.mark.parametrize("options", [{}, {"sinks": True, "window": 100}])
+@pytest.mark.parametrize(
+    "rows", [[(1030, 1)], [(5, 1), (540, 1)], [(510, 4)], [(0, 1), (0, 40), (500, 30)]], ids=str
+)
+def test_attention_in_order_matches_the_twin(device, dtype, rows, options):
+    step = make_step(rows, dtype, 3, 1, 24, **options, padding=len(rows) - 1)
+    check_forms(device, dtype, rows, [*step[:-1], True])
 
 
 def check_forms(device, dtype, rows, step):

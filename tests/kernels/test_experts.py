@@ -64,6 +64,12 @@ def test_triton_matches_the_twin(device, dtype, tokens, padding, hidden, inner, 
     check_mix(device, dtype, tokens, padding, count, hidden, inner, top_k, activation, features)
 
 
+@pytest.mark.parametrize(("device", "dtype"), TARGETS)
+@pytest.mark.parametrize("features", ["bias", "bias packed"])
+def test_a_tile_for_each_pair_matches_the_twin(device, dtype, features):
+    check_mix(device, dtype, 1, 1, 48, 96, 160, 2, "clamped", features, deterministic=True)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("tokens", [1, 12, 40, 80, 300])
@@ -72,7 +78,9 @@ def test_every_tiling_on_the_gpu(dtype, tokens, hidden, inner, features):
     check_mix("cuda", dtype, tokens, 0, 12, hidden, inner, 4, "clamped" if features else "silu", features)
 
 
-def check_mix(device, dtype, tokens, padding, count, hidden, inner, top_k, activation, features):
+def check_mix(
+    device, dtype, tokens, padding, count, hidden, inner, top_k, activation, features, deterministic=False
+):
     def matrices(outputs, inputs):
         bias = torch.randn(count, outputs, dtype=dtype) if "bias" in features else None
         if "packed" not in features:
@@ -88,7 +96,18 @@ def check_mix(device, dtype, tokens, padding, count, hidden, inner, top_k, activ
     gain, weights = torch.randn(hidden, dtype=dtype), (*matrices(2 * inner, hidden), *matrices(hidden, inner))
     accumulate = features != "bias"
     (_, found), (_, expected) = both_forms(
-        "mix_experts", device, stream, *routing, gain, *weights, 0.01, activation, 1.7, 1.5, accumulate
+        "mix_experts",
+        device,
+        stream,
+        *routing,
+        gain,
+        *weights,
+        0.01,
+        activation,
+        1.7,
+        1.5,
+        accumulate,
+        deterministic,
     )
     written = tokens if accumulate else len(stream)
     assert_near(found[0][:written], expected[0][:written], dtype)

@@ -32,7 +32,7 @@ def test_triton_matches_the_twin(device, dtype, rows, outputs, inputs, activatio
     out = torch.randn(rows, outputs, dtype=dtype) * (1 if accumulate else float("nan"))
     x = torch.randn(rows, inputs, dtype=dtype)
     (_, found), (_, expected) = both_forms(
-        "project", device, out, x, weight, bias, gain, 0.1, activation, accumulate
+        "project", device, out, x, weight, bias, gain, 0.1, activation, accumulate, False
     )
     assert_near(found[0], expected[0], dtype)
 
@@ -52,7 +52,7 @@ def test_the_norm_after_a_branch_matches_its_twin(device, dtype, norm_sum):
 def test_logits_are_not_rounded_to_the_weights_dtype(rows):
     x, weight = (torch.randn(size, 128, device="cuda", dtype=torch.bfloat16) for size in (rows, 263))
     out = torch.empty(rows, 263, device="cuda")
-    project(out, x, weight, None, None, 0.0, "none", False)
+    project(out, x, weight, None, None, 0.0, "none", False, False)
     assert_near(out, (x.float() @ weight.float().T).cpu(), torch.float32)
 
 

@@ -37,6 +37,7 @@ def make_step(rows, dtype, heads, width, size, groups, taps, *, bias=True, gated
         torch.float32,
         all(new == 1 for _, new in rows),
         False,
+        False,
         None,
     ]
 
@@ -68,6 +69,14 @@ def test_triton_matches_the_twin(device, dtype, rows, shape, options):
 
 
 @pytest.mark.parametrize(("device", "dtype"), TARGETS)
+def test_the_scan_by_tokens_matches_the_twin(device, dtype):
+    step = make_step([(0, 1), (9, 1), (0, 11)], dtype, 2, 20, 24, 2, 3)
+    (found, after), (expected, expected_after) = both_forms("recur", device, *step[:-3], True, False, None)
+    assert_near(found, expected, dtype)
+    assert_near(after[2].nan_to_num(), expected_after[2].nan_to_num(), dtype)
+
+
+@pytest.mark.parametrize(("device", "dtype"), TARGETS)
 def test_a_tentative_step_changes_nothing_until_some_of_it_is_kept(device, dtype):
     step = make_step([(9, 5), (2, 5), (30, 3)], dtype, 2, 16, 16, 1, 4)
     (found, after), (expected, _) = both_forms("recur", device, *step[:-2], True, None)
@@ -88,7 +97,7 @@ def test_a_tentative_step_changes_nothing_until_some_of_it_is_kept(device, dtype
 def test_every_tiling_on_the_gpu(heads, width, size):
     for rows in ([(0, 1), (5, 1)], [(0, 200), (5, 1)]):
         step = make_step(rows, torch.bfloat16, heads, width, size, 1, 4, gated=size != 64)
-        step[-4] = torch.bfloat16 if width == 64 else torch.float32
+        step[-5] = torch.bfloat16 if width == 64 else torch.float32
         (found, after), (expected, expected_after) = both_forms("recur", "cuda", *step)
         assert_near(found, expected.float(), torch.bfloat16)
         assert_near(after[2].nan_to_num(), expected_after[2].nan_to_num(), torch.bfloat16)

@@ -54,6 +54,9 @@ class ModelOptions:
     tensor_parallel_size: Annotated[
         int, Option("--tensor-parallel-size", "-tp", help="Split every layer among this many processes.")
     ] = 1
+    deterministic: Annotated[
+        bool, Option("--deterministic", help="The same bits for a request, whatever else is running.")
+    ] = False
 
     def follow_if_not_first(self) -> None:
         """Under torchrun, only the first rank goes on to read, listen and write."""

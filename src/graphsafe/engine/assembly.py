@@ -87,6 +87,7 @@ def _assemble(arguments: Arguments, team: Leader | Follower | None) -> Assembled
         limits,
         layout.device,
         piecewise=settings.graphs == "piecewise",
+        deterministic=arguments.deterministic,
         speculation=speculation,
         draft=draft,
         away=weights.away,

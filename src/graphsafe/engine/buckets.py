@@ -4,8 +4,10 @@ from typing import NamedTuple
 
 from graphsafe.engine.dispatch import StepKind
 from graphsafe.engine.limits import Limits
+from graphsafe.kernels.attention import SHORT_CONTEXT
 
 _MIN_MIXED_TOKENS = 16
+_MAX_SHORT_ROWS = 2
 _MIXED_ROW_GROWTH = 8  # Rows cost a mixed step little, so their buckets can be far apart.
 
 
@@ -14,6 +16,7 @@ class StepShape(NamedTuple):
     tokens: int
     rows: int
     longest_row: int = 0  # Set where every row is a decode, and some have drafts.
+    short: bool = False  # A decode of very few rows, all with short contexts.
 
 
 def round_up(size: int, limit: int) -> int:
@@ -32,13 +35,19 @@ def every_shape(limits: Limits, *kinds: StepKind) -> set[StepShape]:
         "verify": [(count, count) for count in range(1, limits.verified_rows + 1)],
         "mixed": [(size, count) for size in tokens for count in rows if count <= size],
     }
-    return {pad(kind, *sizes, limits) for kind in kinds for sizes in exact[kind]}
+    return {
+        pad(kind, *sizes, limits, context)
+        for kind in kinds
+        for sizes in exact[kind]
+        for context in (0, limits.max_length)
+    }
 
 
-def pad(kind: StepKind, tokens: int, rows: int, limits: Limits) -> StepShape:
+def pad(kind: StepKind, tokens: int, rows: int, limits: Limits, context: int = 0) -> StepShape:
+    """`context` is the longest of the rows'."""
     if kind == "decode":
         rows = round_up(rows, limits.slots)
-        return StepShape(True, rows, rows)
+        return StepShape(True, rows, rows, short=rows <= _MAX_SHORT_ROWS and context <= SHORT_CONTEXT)
     if kind == "verify" and rows <= limits.verified_rows:
         rows = round_up(rows, limits.verified_rows)
         return StepShape(False, rows * (limits.drafts + 1), rows, limits.drafts + 1)

@@ -147,7 +147,7 @@ class Executor:
     def write_logits(self, first: int, count: int) -> None:
         """Of these tokens of the last run."""
         assert self._hidden is not None
-        self.step.model.write_logits(self.step.logits[:count], self._hidden[first : first + count])
+        self.step.write_logits(self._hidden[first : first + count])
 
     @_order
     def sample_held(self, rows: Pairs) -> Tensor:

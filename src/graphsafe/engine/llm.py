@@ -55,6 +55,7 @@ class LLM:
         cpu_moe: bool | int = False,
         device_map: Mapping[Any, Any] | str | None = None,
         tensor_parallel_size: int = 1,
+        deterministic: bool = False,
     ) -> None:
         seeds = random.Random(None if seed is None else require_integer("seed", seed, -(2**63)))
         arguments = Arguments(
@@ -76,6 +77,7 @@ class LLM:
             cpu_moe=cpu_moe,
             device_map=device_map,
             tensor_parallel_size=tensor_parallel_size,
+            deterministic=deterministic,
         )
         executor, self.dtype, tokenizer, defaults = assemble(arguments)
         network, limits = executor.step.model, executor.step.limits

@@ -52,7 +52,8 @@ class Runner:
         self._stager.set_up(plan)
         launched, all_replayed = [], True
         for stage, rows in plan.passes:
-            shape = buckets.pad(kind_of(rows), sum(row.size for row in rows), len(rows), self._limits)
+            size, context = sum(row.size for row in rows), max(row.start for row in rows)
+            shape = buckets.pad(kind_of(rows), size, len(rows), self._limits, context)
             tokens, replayed = self.executor.run(stage, shape, self._stager.words(rows, shape))
             all_replayed &= replayed
             if tokens is not None:

@@ -42,11 +42,17 @@ class Arguments:
     cpu_moe: bool | int
     device_map: Mapping[Any, Any] | str | None
     tensor_parallel_size: int
+    deterministic: bool
 
     def launch(self) -> Launch | None:
         size = require_integer("tensor_parallel_size", self.tensor_parallel_size, 1, _MAX_RANKS)
         if self.device_map is not None and size > 1:
             raise InputError("device_map and tensor_parallel_size cannot be combined; choose one")
+        if require_flag("deterministic", self.deterministic) and size > 1:
+            raise InputError(
+                "deterministic and tensor_parallel_size cannot be combined, since the order of a sum across "
+                "ranks depends on its size; a device_map can"
+            )
         return find_launch(size) if self.device_map is None else None
 
 

@@ -13,6 +13,7 @@ from graphsafe.engine.buckets import StepShape
 from graphsafe.engine.limits import Limits
 from graphsafe.engine.loop_state import LoopState
 from graphsafe.engine.plans import Stage
+from graphsafe.engine.ranking import rank
 from graphsafe.engine.speculation import Speculation
 from graphsafe.kernels.drafts import accept, look_up
 from graphsafe.kernels.plan import Column, expand_plan
@@ -36,6 +37,7 @@ class DeviceStep:
         device: torch.device,
         *,
         piecewise: bool = False,
+        deterministic: bool = False,
         speculation: Speculation | None = None,
         draft: Model | None = None,
         away: Sequence[Away] = (),
@@ -49,6 +51,7 @@ class DeviceStep:
 
         self.model, self.limits, self.device, self.speculation = model, limits, device, speculation
         self.away, self._drafter, self._piecewise, self._ranks = away, draft or model, piecewise, ranks
+        self._deterministic = deterministic
         specs = [*model.state, *(draft.state if draft else ())]
         self.store = StateStore(devices_of(specs, device, away), limits.pages, limits.all_slots)
         self.state = self.store.tensors
@@ -98,6 +101,8 @@ class DeviceStep:
             self.state,
             self._piecewise,
             longest_row=shape.longest_row,
+            short=shape.short,
+            deterministic=self._deterministic,
         )
         if self.loops:
             batch = self.loops.located(batch, rows)
@@ -115,9 +120,14 @@ class DeviceStep:
             self._drafter.forward(batch)
         return None
 
+    def write_logits(self, hidden: Tensor, model: Model | None = None) -> Tensor:
+        logits = self.logits[: len(hidden)]
+        (model or self.model).write_logits(logits, hidden, self._deterministic)
+        return logits
+
     def _finish(self, batch: Batch, rows: Tensor) -> tuple[Tensor, Tensor]:
-        hidden, logits = self.model.forward(batch), self.logits[: len(rows)]
-        self.model.write_logits(logits, hidden if batch.decode else hidden.index_select(0, batch.last_tokens))
+        hidden = self.model.forward(batch)
+        logits = self.write_logits(hidden if batch.decode else hidden.index_select(0, batch.last_tokens))
         tokens = sample(logits, rows, self.lengths, self.history, self.bias, self.occurrences)
         if not batch.decode:  # As each graph's own output, these would add up to more than all its scratch.
             hidden = self.hidden[: len(hidden)].copy_(hidden)
@@ -138,8 +148,7 @@ class DeviceStep:
     def _sample_ahead(
         self, model: Model, hidden: Tensor, batch: Batch, rows: Tensor, *, propose: bool
     ) -> Tensor:
-        logits = self.logits[: len(hidden)]
-        model.write_logits(logits, hidden)
+        logits = self.write_logits(hidden, model)
         return sample_ahead(
             logits, rows, batch.owners, batch.positions, self.history, self.bias, self.occurrences, propose
         )
@@ -157,16 +166,9 @@ class DeviceStep:
         return sample(logits, self.held_rows[:rows], self.lengths, self.history, self.bias, self.occurrences)
 
     def rank(self, rows: int, width: int) -> tuple[Tensor, Tensor]:
-        """Logprobs (the target's, then the best) and integers (the target's rank, then the best tokens)."""
-        logprobs, integers = [], []
-        parts = self.logits[:rows].split(RANKED_AT_ONCE), self.targets[:rows, None].split(RANKED_AT_ONCE)
-        for logits, targets in zip(*parts, strict=True):
-            scores = logits.log_softmax(1)
-            own = scores.gather(1, targets.long())
-            best, best_tokens = scores.topk(min(width, scores.shape[1]))
-            logprobs.append(torch.cat([own, best], 1))
-            integers.append(torch.cat([(scores > own).sum(1, keepdim=True) + 1, best_tokens], 1))
-        return torch.cat(logprobs), torch.cat(integers)
+        parts = self.logits[:rows].split(RANKED_AT_ONCE), self.targets[:rows].split(RANKED_AT_ONCE)
+        ranked = [rank(*it, width, self._deterministic) for it in zip(*parts, strict=True)]
+        return torch.cat([it[0] for it in ranked]), torch.cat([it[1] for it in ranked])
 
 
 def _logit_rows(limits: Limits) -> int:

@@ -1,6 +1,7 @@
 """Causal attention over paged keys and values, with the head norms, RoPE and the cache write."""
 
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,6 +9,7 @@ from torch.nn import functional
 
 from graphsafe.kernels.registry import operator
 
+SHORT_CONTEXT = 1024
 _EARLY = (
     "plane", "page_table", "slots", "positions", "row_starts", "turns", "query_gain", "key_gain", "sinks",
     "depths", "exits",
@@ -33,6 +35,8 @@ def attend(
     longest_row: int,
     depths: Tensor | None,
     exits: Tensor | None,
+    short: bool,
+    deterministic: bool,
 ) -> Tensor:
     """Store each token's key and value, and attend to its sequence up to and including it.
 
@@ -46,8 +50,21 @@ def attend(
     depths: by token, and equal within a row. With them, `plane` is [2, loops, pages, ...]. A token is stored
         at its depth, and read at the lesser of the reader's depth and its own `exits[slot, position]`,
         a uint8 table with an entry for every token that `page_table` can hold.
+    short: a hint that no context is much longer than SHORT_CONTEXT.
     """
     kv_heads, width = plane.shape[-2:]
+    if deterministic:
+        out = qkv.new_zeros(len(qkv), qkv.shape[1] - 2 * kv_heads * width)
+        one_row = row_starts.new_tensor([0, 1])
+        for index in range(int(row_starts[-1])):
+            token, slot, position, turn, depth_of_token = (
+                _row(it, index) for it in (qkv, slots, positions, turns, depths)
+            )
+            out[index] = attend(
+                token, plane, page_table, slot, position, one_row, turn, query_gain, key_gain, sinks,
+                arrivals, eps, window, decode, 0, depth_of_token, exits, short, False,
+            )[0]  # fmt: skip
+        return out
     every = qkv.view(len(qkv), -1, width).to(torch.float32, copy=True)
     heads = every.shape[1] - 2 * kv_heads
     queries_and_keys = every[:, : heads + kv_heads]
@@ -75,6 +92,10 @@ def attend(
     if padding := len(qkv) - sum(map(len, results)):
         results.append(qkv.new_zeros(padding, heads * width))
     return torch.cat(results)
+
+
+def _row(tensor: Tensor | None, index: int) -> Any:
+    return None if tensor is None else tensor[index : index + 1].clone()
 
 
 def _extend(plane: Tensor, table: Tensor, new: Tensor, first: int, cached: int) -> Tensor:

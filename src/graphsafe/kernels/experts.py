@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from graphsafe.kernels.alone import each_token
 from graphsafe.kernels.linear import ACTIVATIONS, times
 from graphsafe.kernels.registry import operator
 
@@ -58,6 +59,7 @@ def mix_experts(
     alpha: float,
     limit: float,
     accumulate: bool,
+    deterministic: bool,
 ) -> None:
     """`stream (+)= sum(share * down[expert] @ gated(up[expert] @ rms_norm(stream, gain)))`.
 
@@ -67,7 +69,7 @@ def mix_experts(
     """
     normed = functional.rms_norm(stream, gain.shape, gain, eps)
     matrices = Matrices(up, up_scales, up_bias), Matrices(down, down_scales, down_bias)
-    total = mix_on_host(normed, experts, shares, *matrices, activation, alpha, limit)
+    total = mix_on_host(normed, experts, shares, *matrices, activation, alpha, limit, deterministic)
     stream.copy_(total.add_(stream) if accumulate else total)
 
 
@@ -80,8 +82,12 @@ def mix_on_host(
     activation: str,
     alpha: float,
     limit: float,
+    deterministic: bool,
 ) -> Tensor:
     """The sum that `mix_experts` adds, in float32. Only the products are done an expert at a time."""
+    if deterministic:
+        tokens_alone = each_token(normed, experts, shares)
+        return torch.cat([mix_on_host(*it, up, down, activation, alpha, limit, False) for it in tokens_alone])
     chosen, total = experts.flatten().tolist(), torch.zeros_like(normed, dtype=torch.float32)
     order = sorted((pair for pair, it in enumerate(chosen) if it != NO_EXPERT), key=chosen.__getitem__)
     if not order:

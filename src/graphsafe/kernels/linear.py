@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from graphsafe.kernels.alone import each_token
 from graphsafe.kernels.registry import operator
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -30,12 +31,19 @@ def project(
     eps: float,
     activation: str,
     accumulate: bool,
+    deterministic: bool,
 ) -> None:
     """`out (+)= activation(rms_norm(x, gain) @ weight.T + bias)`, on contiguous matrices.
 
     A weight with twice as many rows as `out` has columns is gated: its first half is activated, and
     multiplied by its second. `out` may be float32 whatever the weight is, and so may an `x` that is normed.
+    deterministic, here and in other operators: a token's result has the same bits in whatever step it is.
     """
+    if deterministic:
+        for index, (own, row) in enumerate(each_token(out, x)):
+            project(own, row, weight, bias, gain, eps, activation, accumulate, False)
+            out[index] = own[0]
+        return
     if len(x) == 1:
         y = _one_row(x, weight, gain, eps)
     else:

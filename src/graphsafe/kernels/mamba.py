@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from graphsafe.kernels.alone import each_token
 from graphsafe.kernels.linear import ACTIVATIONS
 from graphsafe.kernels.registry import operator
 
@@ -30,6 +31,7 @@ def recur(
     gated: bool,
     dtype: torch.dtype,
     decode: bool,
+    deterministic: bool,
     tentative: bool,
     kept: Tensor | None,
 ) -> Tensor:
@@ -46,9 +48,20 @@ def recur(
     """
     _, heads, width, size = state.shape
     inner, channels = heads * width, taps.shape[1]
-    gates, inputs, raw_steps = projected.split_with_sizes([inner, channels, heads], 1)
-    steps = functional.softplus(raw_steps + step_bias).clamp_(least_step, most_step)
-    rates, out = -log_rate.exp(), torch.zeros(len(projected), heads, width, dtype=torch.float32)
+    rates, out = -log_rate.exp(), projected.new_zeros(len(projected), inner, dtype=dtype)
+
+    def advance(piece: Tensor, ring: Tensor, carried: Tensor, position: int) -> Tensor:
+        gates, inputs, raw_steps = piece.split_with_sizes([inner, channels, heads], 1)
+        steps = functional.softplus(raw_steps + step_bias).clamp_(least_step, most_step)
+        mixed = _convolve(inputs, ring, position, taps)
+        mixed = ACTIVATIONS[activation](mixed if tap_bias is None else mixed + tap_bias)
+        x, shared = mixed[:, :inner].view(-1, heads, width), mixed[:, inner:].view(len(piece), 2, -1, size)
+        b, c = shared.repeat_interleave(heads // shared.shape[2], 2).unbind(1)
+        chunks = zip(*(it.transpose(0, 1).split(_CHUNK, 1) for it in (x, b, c, steps)), strict=True)
+        scanned = torch.cat([_scan_chunk(carried, rates, *it).transpose(0, 1) for it in chunks])
+        y = scanned.addcmul_(x, skip[:, None]).flatten(1)
+        return y * functional.silu(gates.float()) if gated else y
+
     token_slots, token_positions = slots.tolist(), positions.tolist()
     starts = row_starts[:-1]
     for start, end in zip(
@@ -58,18 +71,14 @@ def recur(
             continue
         slot, position = token_slots[start], token_positions[start]
         ring, carried = (it[slot].clone() if tentative else it[slot] for it in (history, state))
-        mixed = _convolve(inputs[start:end], ring, position, taps)
-        mixed = ACTIVATIONS[activation](mixed if tap_bias is None else mixed + tap_bias)
-        x, shared = mixed[:, :inner].view(-1, heads, width), mixed[:, inner:].view(end - start, 2, -1, size)
-        b, c = shared.repeat_interleave(heads // shared.shape[2], 2).unbind(1)
         if position == 0:
             carried.zero_()
-        parts = (it.transpose(0, 1).split(_CHUNK, 1) for it in (out[start:end], x, b, c, steps[start:end]))
-        for result, *chunk in zip(*parts, strict=True):
-            result.copy_(_scan_chunk(carried, rates, *chunk))
-        out[start:end].addcmul_(x, skip[:, None])
-    y = out.flatten(1)
-    return (y * functional.silu(gates.float()) if gated else y).to(dtype)
+        if deterministic:
+            for offset, (token,) in enumerate(each_token(projected[start:end])):
+                out[start + offset] = advance(token, ring, carried, position + offset)[0]
+        else:
+            out[start:end] = advance(projected[start:end], ring, carried, position)
+    return out
 
 
 def _convolve(inputs: Tensor, ring: Tensor, position: int, taps: Tensor) -> Tensor:

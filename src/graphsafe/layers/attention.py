@@ -38,7 +38,7 @@ class Attention(Branch):
         eps = self.query_norm.eps if self.query_norm else 0.0
         rows = batch.page_table, batch.slots, batch.positions, batch.row_starts
         return (_attend_between_graphs if batch.piecewise else attend)(
-            self.qkv(stream),
+            self.qkv(stream, batch.deterministic),
             batch.state[self.plane],
             *rows,
             batch.turns,
@@ -51,4 +51,6 @@ class Attention(Branch):
             batch.decode,
             batch.longest_row,
             *((batch.depths, batch.exits) if isinstance(self.plane, LoopPlanes) else (None, None)),
+            batch.short,
+            batch.deterministic,
         )

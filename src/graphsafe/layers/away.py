@@ -25,6 +25,7 @@ _BY_TOKEN = (
     "depths",
 )
 _BY_SLOT = "page_table", "exits"
+_PLAIN = "decode", "piecewise", "longest_row", "short", "deterministic"
 
 
 class Away:
@@ -56,18 +57,18 @@ class Away:
         slots = batch.slots.index_select(0, batch.last_tokens)
         sent = {name: it for name in _BY_TOKEN if (it := getattr(batch, name)) is not None}
         sent |= {name: getattr(batch, name).index_select(0, slots) for name in self._tables}
-        promises = batch.decode, batch.piecewise, batch.longest_row
-        self._visit(promises, tuple(sent), stream, slots, *sent.values())
+        plain = {name: getattr(batch, name) for name in _PLAIN}
+        self._visit(plain, tuple(sent), stream, slots, *sent.values())
 
     @eager(borrow=True)
-    def _visit(self, promises: tuple[bool, bool, int], names: Sequence[str], *tensors: Tensor) -> None:
+    def _visit(self, plain: dict[str, Any], names: Sequence[str], *tensors: Tensor) -> None:
         stream, slots, *rest = self._bring(tensors)
         sent = dict(zip(names, rest, strict=True))
         if stream.is_cpu and not sent["row_starts"][-1]:  # Rehearsals are all padding, and a CPU is slow.
             return
         for name, table in self._tables.items():
             table[slots] = sent.pop(name)
-        result = self.run(stream, sent, *promises)
+        result = self.run(stream, sent, plain)
         if stream.is_cpu:  # The staging buffer is pinned, and the result may not be.
             result = stream.copy_(result)
         tensors[0].copy_(result, non_blocking=not tensors[0].is_cpu)
@@ -77,12 +78,8 @@ class Away:
             return download(*tensors)
         return [it.to(self.device, non_blocking=True, copy=True) for it in tensors]
 
-    def _run(
-        self, stream: Tensor, sent: dict[str, Any], decode: bool, piecewise: bool, longest_row: int
-    ) -> Tensor:
-        batch = Batch(
-            decode, **sent, **self._tables, state=self._state, piecewise=piecewise, longest_row=longest_row
-        )
+    def _run(self, stream: Tensor, sent: dict[str, Any], plain: dict[str, Any]) -> Tensor:
+        batch = Batch(**plain, **sent, **self._tables, state=self._state)
         # The copy is an ordinary launch, and so parts the writes of all inputs from the kernels' early reads.
         return add_all(self.blocks, stream * 1, batch)
 

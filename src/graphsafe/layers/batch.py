@@ -29,6 +29,8 @@ class Batch:
     piecewise: bool = False  # Attention runs eagerly, between graphs of the rest.
     turns: Tensor | None = None  # From `Rope.turns`, if the model has one.
     longest_row: int = 0  # A promise that no row has more tokens; 0 for none.
+    short: bool = False  # A hint that no row has a long context. Results are right either way.
+    deterministic: bool = False  # No token's result may depend on how the step was made up.
     # For a looped model. `locate` and `attend` describe them.
     cells: Tensor | None = None
     depths: Tensor | None = None

@@ -43,7 +43,7 @@ class Branch:
         raise NotImplementedError
 
     def add_to(self, stream: Tensor, batch: Batch) -> None:
-        self.out.write(stream, self.inner(stream, batch), accumulate=True)
+        self.out.write(stream, self.inner(stream, batch), batch.deterministic, accumulate=True)
 
 
 @dataclass(eq=False)
@@ -52,7 +52,7 @@ class MLP(Branch):
     out: Linear
 
     def inner(self, stream: Tensor, batch: Batch) -> Tensor:
-        return self.up(stream)
+        return self.up(stream, batch.deterministic)
 
 
 @dataclass(eq=False)
@@ -80,4 +80,4 @@ class SideBySide:
     def add_to(self, stream: Tensor, batch: Batch) -> None:
         inner = self.first.inner(stream, batch)
         self.second.add_to(stream, batch)
-        self.first.out.write(stream, inner, accumulate=True)
+        self.first.out.write(stream, inner, batch.deterministic, accumulate=True)

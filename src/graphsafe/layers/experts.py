@@ -37,36 +37,34 @@ class Experts:
 
     def add_to(self, stream: Tensor, batch: Batch) -> None:
         # In float32, since a rounded logit can change the choice.
-        logits = self.router.write(
-            stream.new_empty(len(stream), len(self.loads), dtype=torch.float32), stream
-        )
+        logits = stream.new_empty(len(stream), len(self.loads), dtype=torch.float32)
+        self.router.write(logits, stream, batch.deterministic)
         experts, shares = route(logits, batch.slots, self.loads, self.top_k, self.renormalize)
-        self._mix(stream, experts, shares)
+        self._mix(stream, experts, shares, batch.deterministic)
         if self.ranks:
             self.ranks.sum(stream)
 
-    def _mix(self, stream: Tensor, experts: Tensor, shares: Tensor) -> None:
+    def _mix(self, stream: Tensor, experts: Tensor, shares: Tensor, deterministic: bool) -> None:
         weights, gating = (self.norm.gain, *self.up, *self.down), (self.activation, self.alpha, self.limit)
-        mix_experts(stream, experts, shares, *weights, self.norm.eps, *gating, self._leads)
+        mix_experts(stream, experts, shares, *weights, self.norm.eps, *gating, self._leads, deterministic)
 
 
 class HostExperts(Experts):
     """Its matrices are in host memory, and are multiplied there between two segments of the graph."""
 
-    def compute(self, normed: Tensor, experts: Tensor, shares: Tensor) -> Tensor:
-        return mix_on_host(
-            normed, experts, shares, self.up, self.down, self.activation, self.alpha, self.limit
-        )
+    def compute(self, normed: Tensor, experts: Tensor, shares: Tensor, deterministic: bool = False) -> Tensor:
+        gating = self.activation, self.alpha, self.limit
+        return mix_on_host(normed, experts, shares, self.up, self.down, *gating, deterministic)
 
     @eager(borrow=True)
-    def visit_host(self, x: Tensor, experts: Tensor, shares: Tensor) -> None:
+    def visit_host(self, x: Tensor, experts: Tensor, shares: Tensor, deterministic: bool) -> None:
         """Replaces `x` by the experts' sum."""
         staged = download(x, experts, shares)
-        x.copy_(staged[0].copy_(self.compute(*staged)), non_blocking=True)
+        x.copy_(staged[0].copy_(self.compute(*staged, deterministic)), non_blocking=True)
 
-    def _mix(self, stream: Tensor, experts: Tensor, shares: Tensor) -> None:
+    def _mix(self, stream: Tensor, experts: Tensor, shares: Tensor, deterministic: bool) -> None:
         x = self.norm(stream)
-        self.visit_host(x, experts, shares)
+        self.visit_host(x, experts, shares, deterministic)
         if self._leads:
             stream += x
         else:

@@ -41,10 +41,11 @@ class Linear:
     gated: bool = False
     ranks: Ranks | None = None  # Each has some of the inputs, and their results are summed.
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return self.write(self.weight.new_empty(len(x), len(self.weight) // (2 if self.gated else 1)), x)
+    def __call__(self, x: Tensor, deterministic: bool) -> Tensor:
+        out = self.weight.new_empty(len(x), len(self.weight) // (2 if self.gated else 1))
+        return self.write(out, x, deterministic)
 
-    def write(self, out: Tensor, x: Tensor, *, accumulate: bool = False) -> Tensor:
+    def write(self, out: Tensor, x: Tensor, deterministic: bool, *, accumulate: bool = False) -> Tensor:
         gain, eps = (self.norm.gain, self.norm.eps) if isinstance(self.norm, RMSNorm) else (None, 0.0)
         if isinstance(self.norm, LayerNorm):
             x = self.norm(x)
@@ -58,5 +59,6 @@ class Linear:
             eps,
             self.activation,
             accumulate and leads,
+            deterministic,
         )
         return self.ranks.sum(out) if self.ranks else out

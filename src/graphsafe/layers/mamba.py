@@ -67,7 +67,7 @@ class Mamba(Branch):
         return self.history, self.recurrent
 
     def inner(self, stream: Tensor, batch: Batch) -> Tensor:
-        settings, projected = self.settings, self.into(stream)
+        settings, projected = self.settings, self.into(stream, batch.deterministic)
         run = partial(
             recur,
             projected,
@@ -86,6 +86,7 @@ class Mamba(Branch):
             self._gates_first,
             self._inner_dtype,
             batch.decode,
+            batch.deterministic,
         )
         y = run(batch.commits is not None, None)
         if batch.commits is not None:

@@ -35,8 +35,6 @@ class Sandwiches:
         x = first.before(stream)
         # The last has no next. It is given the first, and that result is dropped.
         for own, following in zip(self.every, (*rest, first), strict=True):
-            result, gains = (
-                own.branch.out(own.branch.inner(x, batch)),
-                (own.after.gain, following.before.gain),
-            )
+            result = own.branch.out(own.branch.inner(x, batch), batch.deterministic)
+            gains = own.after.gain, following.before.gain
             x = add_and_norm(stream, result, *gains, own.after.eps, own.norms_sum)

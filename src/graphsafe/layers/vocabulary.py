@@ -24,9 +24,9 @@ class Vocabulary:
         is_own = token_ids // len(self.table) == self.ranks.rank
         return self.ranks.sum(torch.where(is_own[:, None], rows, 0))
 
-    def write_logits(self, out: Tensor, hidden: Tensor) -> None:
+    def write_logits(self, out: Tensor, hidden: Tensor, deterministic: bool) -> None:
         if self.ranks is None:
-            self.head.write(out, hidden)
+            self.head.write(out, hidden, deterministic)
         else:  # The last rank's rows may go past the vocabulary.
-            own = self.head.write(out.new_empty(len(out), len(self.table)), hidden)
+            own = self.head.write(out.new_empty(len(out), len(self.table)), hidden, deterministic)
             out.copy_(self.ranks.side_by_side(own)[:, : self.size])

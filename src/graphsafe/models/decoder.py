@@ -49,5 +49,5 @@ class Decoder:
         table, dtype = self.vocabulary.table, torch.float32 if self.wide_stream else None
         return table.new_empty(tokens, table.shape[1], dtype=dtype)
 
-    def write_logits(self, out: Tensor, hidden: Tensor) -> None:
-        self.vocabulary.write_logits(out, hidden)
+    def write_logits(self, out: Tensor, hidden: Tensor, deterministic: bool) -> None:
+        self.vocabulary.write_logits(out, hidden, deterministic)

@@ -68,7 +68,8 @@ class Looped:
         """Each token's next state, before `loop_norm`."""
         batch = self._turned(batch, self.core)
         latents = self._fetch(batch, self.latents.width)
-        return add_all(self.core, self.adapter(latents) if self.adapter else latents, batch)
+        stream = self.adapter(latents, batch.deterministic) if self.adapter else latents
+        return add_all(self.core, stream, batch)
 
     def forward(self, batch: Batch) -> Tensor:
         """The coda."""
@@ -79,8 +80,8 @@ class Looped:
     def empty_hidden(self, tokens: int) -> Tensor:
         return self.vocabulary.table.new_empty(tokens, self.vocabulary.table.shape[1])
 
-    def write_logits(self, out: Tensor, hidden: Tensor) -> None:
-        self.vocabulary.write_logits(out, hidden)
+    def write_logits(self, out: Tensor, hidden: Tensor, deterministic: bool) -> None:
+        self.vocabulary.write_logits(out, hidden, deterministic)
 
     def _fetch(self, batch: Batch, width: int) -> Tensor:
         assert batch.cells is not None

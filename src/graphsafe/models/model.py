@@ -34,5 +34,5 @@ class Model(Protocol):
     def empty_hidden(self, tokens: int) -> Tensor:
         """Room for what `forward` returns."""
 
-    def write_logits(self, out: Tensor, hidden: Tensor) -> None:
+    def write_logits(self, out: Tensor, hidden: Tensor, deterministic: bool) -> None:
         """Fill float32 [rows, vocab_size] from some of the rows that `forward` returned."""

@@ -68,11 +68,12 @@ class Opt:
 
     def forward(self, batch: Batch) -> Tensor:
         stream = self.vocabulary.embed(batch.token_ids)
-        stream = self.widen(stream) if self.widen else stream
+        stream = self.widen(stream, batch.deterministic) if self.widen else stream
         return add_all(self.blocks, stream + functional.embedding(batch.positions, self.positions), batch)
 
     def empty_hidden(self, tokens: int) -> Tensor:
         return self.positions.new_empty(tokens, self.positions.shape[1])
 
-    def write_logits(self, out: Tensor, hidden: Tensor) -> None:
-        self.vocabulary.write_logits(out, self.narrow(hidden) if self.narrow else hidden)
+    def write_logits(self, out: Tensor, hidden: Tensor, deterministic: bool) -> None:
+        narrowed = self.narrow(hidden, deterministic) if self.narrow else hidden
+        self.vocabulary.write_logits(out, narrowed, deterministic)

@@ -7,10 +7,14 @@ from torch import Tensor
 from graphsafe.kernels.gpu.decode_attention import attend_one_token
 from graphsafe.kernels.gpu.heads import LOG2_E
 from graphsafe.kernels.gpu.launch import MIN_DOT, dependent, processors
+from graphsafe.kernels.gpu.merging import part_floats
+from graphsafe.kernels.gpu.ordered_attention import SEGMENT, attend_in_order
 from graphsafe.kernels.gpu.prefill_attention import attend_tiles, store_tokens
 from graphsafe.kernels.gpu.tiles import most_tiles
 from graphsafe.kernels.gpu.verify_attention import attend_few_tokens
 
+T: dict = {}
+_MAX_PART_FLOATS = 4 << 20
 _MAX_SPLITS = 16
 _MAX_MERGED_VALUES = 8192  # The merging program holds all the splits' results in registers.
 _WARPS_PER_PROCESSOR = 8
@@ -38,6 +42,8 @@ def attend(
     longest_row: int,
     depths: Tensor | None,
     exits: Tensor | None,
+    short: bool,
+    deterministic: bool,
 ) -> Tensor:
     pages, page_tokens, kv_heads, width = plane.shape[-4:]
     tokens, group = len(qkv), qkv.shape[1] // (width * kv_heads) - 2
@@ -61,30 +67,30 @@ def attend(
     block_tokens = min(max(_DECODE_KEY_BYTES // (block * qkv.itemsize), MIN_DOT), _MAX_DECODE_TOKENS)
     rows = len(row_starts) - 1
 
-    if decode:
-        units = tokens * kv_heads
+    if decode and not deterministic:
+        heads = 1 if T.get("by_head", short) else group
+        units, real_lanes = tokens * kv_heads * group // heads, triton.next_power_of_2(heads)
         # Heads that share no keys leave a program little to do but wait, which more warps shorten.
-        warps = 2 if block_tokens == 32 and (group > 1 or tokens > 1) else 4
-        splits = _splits(units * warps, block_group * block, qkv.device) if units <= len(arrivals) else 1
-        part_stride = triton.cdiv(splits * block_group * (block + 1), 16) * 16
-        parts = qkv.new_empty(units * part_stride if splits > 1 else 1, dtype=torch.float32)
-        attend_one_token[kv_heads, tokens, splits](
-            out, qkv, *cache, *turning, sinks, parts, arrivals, norm_eps, **softmax, **common,
-            BLOCK_GROUP=max(MIN_DOT, block_group), MERGE_GROUP=block_group,
-            BLOCK_TOKENS=block_tokens, SPLITS=splits, PART_STRIDE=part_stride,
-            num_warps=warps, num_stages=_DECODE_STAGES,
+        warps = T.get("warps", 2 if block_tokens == 32 and (heads > 1 or tokens > 1) else 4)
+        splits = _splits(units * warps, real_lanes * block, qkv.device) if units <= len(arrivals) else 1
+        splits = T.get("splits", splits)
+        attend_one_token[units // tokens, tokens, splits](
+            out, qkv, *cache, *turning, sinks, _parts(qkv, units, splits, real_lanes, block), arrivals, norm_eps,
+            **softmax, **common, HEADS=heads, LANES=1 if T.get("by_head", short) else max(MIN_DOT, real_lanes), REAL_LANES=real_lanes,
+            BLOCK_TOKENS=T.get("block", block_tokens), SPLITS=splits, EARLY=T.get("early", False), num_warps=warps, num_stages=T.get("stages", _DECODE_STAGES),
         )  # fmt: skip
         return out
 
-    lanes = max(MIN_DOT, triton.next_power_of_2(group * longest_row))
-    if 0 < longest_row <= MIN_DOT and lanes * block * qkv.itemsize <= _MAX_FEW_QUERY_BYTES:
+    real_lanes = triton.next_power_of_2(group * (1 if decode else longest_row))
+    lanes = max(MIN_DOT, real_lanes)
+    few = decode or (0 < longest_row <= MIN_DOT and lanes * block * qkv.itemsize <= _MAX_FEW_QUERY_BYTES)
+    if few and not deterministic:
         units = rows * kv_heads
         splits = _splits(units * 4, 1, qkv.device) if units <= len(arrivals) else 1
-        parts = qkv.new_empty(units * splits * lanes * (block + 1) if splits > 1 else 1, dtype=torch.float32)
         attend_few_tokens[kv_heads, rows + 1, splits](
-            out, qkv, *cache, row_starts, tokens, *turning, sinks, parts, arrivals, norm_eps, **softmax,
-            **common, LANES=lanes, NEW_TOKENS=MIN_DOT, BLOCK_TOKENS=block_tokens, SPLITS=splits,
-            num_stages=_DECODE_STAGES,
+            out, qkv, *cache, row_starts, tokens, *turning, sinks, _parts(qkv, units, splits, lanes, block),
+            arrivals, norm_eps, **softmax, **common, LANES=lanes, NEW_TOKENS=MIN_DOT, BLOCK_TOKENS=block_tokens,
+            SPLITS=splits, num_stages=_DECODE_STAGES,
         )  # fmt: skip
         return out
 
@@ -93,14 +99,42 @@ def attend(
         BLOCK_HEADS=triton.next_power_of_2(kv_heads * group), BLOCK_KV_HEADS=triton.next_power_of_2(kv_heads),
     )  # fmt: skip
     shrink = 1 if block * qkv.itemsize <= 256 else 2  # Wide heads would overflow shared memory.
-    block_queries = max(_TILE_QUERIES // shrink, block_group)
-    tiles = most_tiles(tokens, rows, block_queries // group)
-    attend_tiles[(tiles * kv_heads,)](
-        out, *cache, row_starts, rows, sinks, **softmax, **common,
-        BLOCK_QUERIES=block_queries, BLOCK_TOKENS=_TILE_TOKENS // shrink,
-        num_warps=_TILE_WARPS, num_stages=_TILE_STAGES,
+    if not few:
+        lanes = real_lanes = max(T.get("lanes", _TILE_QUERIES) // shrink, block_group)
+    tile_tokens = real_lanes // group
+    units = (tokens if decode else most_tiles(tokens, rows, tile_tokens)) * kv_heads
+    common |= {
+        "LANES": lanes,
+        "BLOCK_TOKENS": T.get("block", _TILE_TOKENS) // shrink,
+        "num_warps": T.get("warps", _TILE_WARPS),
+    }
+    if not deterministic:
+        attend_tiles[(units,)](
+            out,
+            *cache,
+            row_starts,
+            rows,
+            sinks,
+            **softmax,
+            **common,
+            num_stages=T.get("stages", _TILE_STAGES),
+        )
+        return out
+
+    segments = triton.cdiv(page_table.shape[1] * page_tokens, SEGMENT.value)
+    splits = min(segments, T.get("room", 2) * processors(qkv.device) // units) if few else 1
+    shared = splits > 1 and units * segments * part_floats(real_lanes, block) <= _MAX_PART_FLOATS
+    attend_in_order[units, splits if shared else 1](
+        out, *cache, None if decode else row_starts, rows, sinks,
+        _parts(qkv, units, segments, real_lanes, block) if shared else None, segments, arrivals,
+        **softmax, **common, TILE_TOKENS=tile_tokens, REAL_LANES=real_lanes, num_stages=T.get("stages", _TILE_STAGES),
+        enable_fp_fusion=False,
     )  # fmt: skip
     return out
+
+
+def _parts(like: Tensor, units: int, each: int, lanes: int, block: int) -> Tensor:
+    return like.new_empty(units * each * part_floats(lanes, block) if each > 1 else 1, dtype=torch.float32)
 
 
 def _splits(warps: int, values_per_split: int, device: torch.device) -> int:

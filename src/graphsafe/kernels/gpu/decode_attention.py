@@ -7,49 +7,38 @@ from graphsafe.kernels.gpu.heads import (
     NO_SCORE,
     absorb,
     cache_offsets,
-    depth_of,
     load_cached,
     load_factors,
     load_heads,
     load_sinks,
+    open_cache,
 )
 from graphsafe.kernels.gpu.launch import let_next_start, wait_for_previous
+from graphsafe.kernels.gpu.merging import arrives_last, merged_at_once, store_part
 
 
 @triton.jit
-def _merge_if_last(
-    out: tl.tensor,
-    parts: tl.tensor,
-    arrival: tl.tensor,
-    mine: tl.tensor,
-    log_total: tl.tensor,
-    split: tl.tensor,
-    active: tl.tensor,
-    GROUP: tl.constexpr,
-    BLOCK_GROUP: tl.constexpr,
-    MERGE_GROUP: tl.constexpr,
-    SPLITS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    """Publish this split's result. The last split to arrive combines them all, in a fixed order."""
-    log_totals = parts + SPLITS * MERGE_GROUP * BLOCK
-    heads, channels = tl.arange(0, BLOCK_GROUP), tl.arange(0, BLOCK)
-    own = split * MERGE_GROUP + heads
-    tl.store(parts + own[:, None] * BLOCK + channels[None, :], mine, mask=heads[:, None] < MERGE_GROUP)
-    tl.store(log_totals + own, log_total, mask=heads < MERGE_GROUP)
-    tl.debug_barrier()
-    if tl.atomic_add(arrival, 1, sem="acq_rel") == active - 1:
-        splits, merged_heads = tl.arange(0, SPLITS)[:, None, None], tl.arange(0, MERGE_GROUP)
-        every = splits * MERGE_GROUP + merged_heads[None, :, None]
-        at = every * BLOCK + channels[None, None, :]
-        logs = tl.load(log_totals + every, mask=splits < active, other=NO_SCORE, cache_modifier=".cg")
-        results = tl.load(parts + at, mask=splits < active, other=0.0, cache_modifier=".cg")
-        weights = tl.exp2(logs - tl.max(logs, 0)[None, :, :])
-        live = (merged_heads[:, None] < GROUP) & (channels[None, :] < WIDTH)
-        merged = tl.sum(results * weights, 0) / tl.sum(weights, 0)
-        tl.store(out + merged_heads[:, None] * WIDTH + channels[None, :], merged, mask=live)
-        tl.store(arrival, 0)
+def _absorb(
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    visible: tl.tensor,
+    top: tl.tensor,
+    total: tl.tensor,
+    weighted: tl.tensor,
+    SCALE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A single query is done before the matrix units would have their operands."""
+    if queries.shape[0] == 1:
+        scores = tl.sum(keys.to(tl.float32) * queries.to(tl.float32), 1) * SCALE
+        scores = tl.where(visible, scores, -float("inf"))
+        new_top = tl.maximum(top, tl.max(scores))
+        weights, fade = tl.exp2(scores - new_top), tl.exp2(top - new_top)
+        weighted = weighted * fade + tl.sum(weights[:, None] * values.to(tl.float32), 0)[None, :]
+        running = new_top, total * fade + tl.sum(weights), weighted
+    else:
+        running = absorb(queries, keys, values, visible[None, :], top, total, weighted, SCALE)
+    return running
 
 
 @triton.jit(do_not_specialize=["table_stride", "plane_stride"])
@@ -79,15 +68,19 @@ def attend_one_token(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     PAGE: tl.constexpr,
-    BLOCK_GROUP: tl.constexpr,
-    MERGE_GROUP: tl.constexpr,
+    HEADS: tl.constexpr,
+    LANES: tl.constexpr,
+    REAL_LANES: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
     SPLITS: tl.constexpr,
-    PART_STRIDE: tl.constexpr,
+    EARLY: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    kv_head, row, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    position = tl.load(positions + row)
+    """A program has HEADS heads: a whole group, which reads its keys once, or a single head."""
+    if EARLY:
+        let_next_start(DEPENDENT)
+    first_head, row, split = tl.program_id(0) * HEADS, tl.program_id(1), tl.program_id(2)
+    kv_head, position = first_head // GROUP, tl.load(positions + row)
     first = tl.maximum(position - WINDOW + 1, 0) if WINDOW else 0
     active = tl.minimum(tl.maximum(tl.cdiv(position - first, BLOCK_TOKENS), 1), SPLITS)
     if split >= active:
@@ -95,63 +88,64 @@ def attend_one_token(
 
     # Earlier steps cached these tokens, so the first block arrives while the projection still runs.
     TOKEN_STRIDE: tl.constexpr = KV_HEADS * WIDTH
-    table_row, depth = tl.load(slots + row).to(tl.int64) * table_stride, depth_of(depths, row)
-    pages = page_table + table_row
-    if exits is not None:
-        exits += table_row * PAGE
-    keys += depth * plane_stride * TOKEN_STRIDE + kv_head * WIDTH
-    values += depth * plane_stride * TOKEN_STRIDE + kv_head * WIDTH
+    cache = open_cache(
+        keys, values, page_table, table_stride, slots, depths, exits, plane_stride, row, kv_head,
+        TOKEN_STRIDE, PAGE, WIDTH,
+    )  # fmt: skip
     seen = first + split * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)
-    old_keys, old_values = load_cached(
-        keys, values, pages, seen, position, exits, depth, plane_stride, TOKEN_STRIDE, PAGE, WIDTH, BLOCK
-    )
-    new_at = cache_offsets(pages, position, split == 0, TOKEN_STRIDE, PAGE)
+    old_keys, old_values = load_cached(cache, seen, position, TOKEN_STRIDE, PAGE, WIDTH, BLOCK)
+    new_at = cache_offsets(cache[2], position, split == 0, TOKEN_STRIDE, PAGE)
     query_factors = load_factors(turns, row, query_gain, WIDTH, BLOCK)
     key_factors = load_factors(turns, row, key_gain, WIDTH, BLOCK)
     if sinks is not None:
-        members = tl.arange(0, BLOCK_GROUP)
-        sink = load_sinks(sinks, kv_head * GROUP + members, (members < GROUP) & (split == 0))
+        members = tl.arange(0, LANES)
+        sink = load_sinks(sinks, first_head + members, (members < HEADS) & (split == 0))
     wait_for_previous(DEPENDENT)
-    let_next_start(DEPENDENT)  # Any sooner, and its weights would compete with the projection's.
+    if not EARLY:
+        let_next_start(DEPENDENT)  # Any sooner, and its weights would compete with the projection's.
 
     dtype: tl.constexpr = keys.dtype.element_ty
     token = qkv + row.to(tl.int64) * (GROUP + 2) * TOKEN_STRIDE
     key_head = token + GROUP * TOKEN_STRIDE + kv_head * WIDTH
-    group = token + kv_head * GROUP * WIDTH
     TURNED: tl.constexpr = turns is not None
-    queries = load_heads(group, query_factors, EPS, TURNED, GROUP, BLOCK_GROUP, WIDTH, BLOCK).to(dtype)
+    own_heads = token + first_head * WIDTH
+    queries = load_heads(own_heads, query_factors, EPS, TURNED, HEADS, LANES, WIDTH, BLOCK).to(dtype)
     key = load_heads(key_head, key_factors, EPS, TURNED, 1, 1, WIDTH, BLOCK).to(dtype)
     value = load_heads(key_head + TOKEN_STRIDE, None, None, False, 1, 1, WIDTH, BLOCK)
     channels = tl.arange(0, BLOCK)[None, :]
-    if split == 0:
-        tl.store(keys + new_at + channels, key, mask=channels < WIDTH)
-        tl.store(values + new_at + channels, value, mask=channels < WIDTH)
+    if (split == 0) & (first_head % GROUP == 0):
+        tl.store(cache[0] + new_at + channels, key, mask=channels < WIDTH)
+        tl.store(cache[1] + new_at + channels, value, mask=channels < WIDTH)
 
     # The first split begins with the new token itself, from registers.
     top = tl.where(split == 0, tl.sum(queries.to(tl.float32) * key.to(tl.float32), 1) * SCALE, NO_SCORE)
-    total = tl.zeros([BLOCK_GROUP], tl.float32) + tl.where(split == 0, 1.0, 0.0)
+    total = tl.zeros([LANES], tl.float32) + tl.where(split == 0, 1.0, 0.0)
     weighted = total[:, None] * value
     if sinks is not None:
         fade, top = tl.exp2(top - tl.maximum(top, sink)), tl.maximum(top, sink)
         total, weighted = total * (fade + tl.exp2(sink - top)), weighted * fade[:, None]
-    visible = (seen < position)[None, :]
-    top, total, weighted = absorb(queries, old_keys, old_values, visible, top, total, weighted, SCALE)
+    if LANES == 1:  # As scalars, which every thread has.
+        top, total = tl.max(top), tl.max(total)
+    top, total, weighted = _absorb(
+        queries, old_keys, old_values, seen < position, top, total, weighted, SCALE
+    )
     for start in range(first + (split + SPLITS) * BLOCK_TOKENS, position, SPLITS * BLOCK_TOKENS):
-        seen = start + tl.arange(0, BLOCK_TOKENS)
-        far_keys, far_values = load_cached(
-            keys, values, pages, seen, position, exits, depth, plane_stride, TOKEN_STRIDE, PAGE, WIDTH, BLOCK
+        far = start + tl.arange(0, BLOCK_TOKENS)
+        far_keys, far_values = load_cached(cache, far, position, TOKEN_STRIDE, PAGE, WIDTH, BLOCK)
+        top, total, weighted = _absorb(
+            queries, far_keys, far_values, far < position, top, total, weighted, SCALE
         )
-        visible = (seen < position)[None, :]
-        top, total, weighted = absorb(queries, far_keys, far_values, visible, top, total, weighted, SCALE)
 
-    result = weighted / total[:, None]
-    unit = row * KV_HEADS + kv_head
-    out += unit.to(tl.int64) * GROUP * WIDTH
+    result = weighted / (total if LANES == 1 else total[:, None])
+    unit = row * tl.num_programs(0) + tl.program_id(0)
+    out += unit.to(tl.int64) * HEADS * WIDTH + channels
     if active == 1:
-        heads = tl.arange(0, BLOCK_GROUP)[:, None]
-        tl.store(out + heads * WIDTH + channels, result, mask=(heads < GROUP) & (channels < WIDTH))
+        heads = tl.arange(0, LANES)[:, None]
+        tl.store(out + heads * WIDTH, result, mask=(heads < HEADS) & (channels < WIDTH))
     elif SPLITS > 1:
-        _merge_if_last(
-            out, parts + unit * PART_STRIDE, arrivals + unit, result, top + tl.log2(total), split, active,
-            GROUP, BLOCK_GROUP, MERGE_GROUP, SPLITS, WIDTH, BLOCK,
-        )  # fmt: skip
+        store_part(parts, unit * SPLITS + split, result, top + tl.log2(total), REAL_LANES)
+        if arrives_last(arrivals + unit, active):
+            merged = merged_at_once(parts, unit * SPLITS, active, SPLITS, REAL_LANES, BLOCK)
+            real_heads = tl.arange(0, REAL_LANES)[:, None]
+            tl.store(out + real_heads * WIDTH, merged, mask=(real_heads < HEADS) & (channels < WIDTH))
+            tl.store(arrivals + unit, 0)

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from graphsafe.kernels.gpu.activations import apply_gate
 from graphsafe.kernels.gpu.expert_weights import fetch, unpack
-from graphsafe.kernels.gpu.launch import let_next_start, wait_for_previous
+from graphsafe.kernels.gpu.launch import LINE, let_next_start, prefetch, wait_for_previous
 from graphsafe.kernels.gpu.routing import NO_EXPERT
 
 
@@ -15,6 +15,7 @@ def multiply_groups(
     x: tl.tensor,
     order: tl.tensor,
     counts: tl.tensor,
+    experts: tl.tensor,
     weight: tl.tensor,
     scales: tl.tensor,
     bias: tl.tensor,
@@ -29,25 +30,40 @@ def multiply_groups(
     BLOCK_PAIRS: tl.constexpr,
     BLOCK_OUTPUTS: tl.constexpr,
     BLOCK_INPUTS: tl.constexpr,
+    PREFETCHED: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    """A row of `out` for each pair. The product is gated unless ACTIVATION is None."""
-    wait_for_previous(DEPENDENT)
-    let_next_start(DEPENDENT)
+    """A row of `out` for each pair. The product is gated unless ACTIVATION is None.
+
+    Without an `order`, each pair has a tile to itself.
+    """
     GATED: tl.constexpr = ACTIVATION is not None
     PARTS: tl.constexpr = (OUTPUTS + BLOCK_OUTPUTS - 1) // BLOCK_OUTPUTS
-    tile, every = tl.program_id(0) // PARTS, tl.arange(0, BLOCK_EXPERTS)
-    sizes = tl.load(counts + every, mask=every < EXPERTS, other=0)
-    tiles = tl.cdiv(sizes, BLOCK_PAIRS)
-    earlier = tl.cumsum(tiles, 0) <= tile
-    expert = tl.sum(earlier.to(tl.int32))
-    if expert >= EXPERTS:
+    tile, lanes = tl.program_id(0) // PARTS, tl.arange(0, BLOCK_PAIRS)
+    outputs = tl.program_id(0) % PARTS * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)
+    if PREFETCHED:  # Routing is over, since the product before this one lets it start only after its wait.
+        chosen = tl.maximum(tl.load(experts + tile, cache_modifier=".cg"), 0).to(tl.int64)
+        firsts = (chosen * OUTPUTS + tl.minimum(outputs, OUTPUTS - 1))[:, None] * INPUTS
+        prefetch(weight + firsts + tl.minimum(tl.arange(0, PREFETCHED // LINE) * LINE, INPUTS - 1), DEPENDENT)
+    wait_for_previous(DEPENDENT)
+    let_next_start(DEPENDENT)
+    if order is None:
+        expert = tl.load(experts + tile)
+    else:
+        every = tl.arange(0, BLOCK_EXPERTS)
+        sizes = tl.load(counts + every, mask=every < EXPERTS, other=0)
+        tiles = tl.cdiv(sizes, BLOCK_PAIRS)
+        earlier = tl.cumsum(tiles, 0) <= tile
+        expert = tl.sum(earlier.to(tl.int32))
+    if (expert == NO_EXPERT) | (expert >= EXPERTS):
         return
 
-    lanes = (tile - tl.sum(tl.where(earlier, tiles, 0))) * BLOCK_PAIRS + tl.arange(0, BLOCK_PAIRS)
-    real = lanes < tl.load(counts + expert)
-    pairs = tl.load(order + tl.sum(tl.where(earlier, sizes, 0)) + lanes, mask=real, other=0).to(tl.int64)
-    outputs = tl.program_id(0) % PARTS * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)
+    if order is None:
+        real, pairs = lanes == 0, (tile + lanes).to(tl.int64)
+    else:
+        lanes += (tile - tl.sum(tl.where(earlier, tiles, 0))) * BLOCK_PAIRS
+        real = lanes < tl.load(counts + expert)
+        pairs = tl.load(order + tl.sum(tl.where(earlier, sizes, 0)) + lanes, mask=real, other=0).to(tl.int64)
     rows, live = expert * (2 * OUTPUTS if GATED else OUTPUTS) + outputs, outputs < OUTPUTS
     # The weights are on the left, where the matrix units take 64 rows, and take them from registers.
     y, value = (

@@ -1,5 +1,7 @@
 """`route` and `mix_experts`: choose the kernels and their settings from the shapes."""
 
+from functools import partial
+
 import torch
 import triton
 from torch import Tensor
@@ -8,6 +10,7 @@ from graphsafe.kernels.gpu.expert_groups import add_shares, multiply_groups
 from graphsafe.kernels.gpu.expert_vectors import experts_down, experts_up
 from graphsafe.kernels.gpu.launch import MIN_DOT, dependent
 from graphsafe.kernels.gpu.norms import normed
+from graphsafe.kernels.gpu.products import Tile
 from graphsafe.kernels.gpu.routing import choose_experts, sort_pairs
 
 _Matrix = tuple[Tensor, Tensor | None, Tensor | None]  # Weight, scales and bias.
@@ -18,6 +21,7 @@ _SPARSE, _PACKED_SPARSE = 8, 1
 _UP_BYTES, _DOWN_BYTES, _TILE_COLUMNS, _MOST_ROWS = 32 << 10, 64 << 10, 1024, 32
 _MOST_PAIRS, _GROUP_OUTPUTS, _GROUP_INPUT_BYTES, _GROUP_STAGES = 128, 64, 128, 3
 _BLOCK = 1024
+T: dict = {}
 
 
 def route(
@@ -48,15 +52,17 @@ def mix_experts(
     alpha: float,
     limit: float,
     accumulate: bool,
+    deterministic: bool,
 ) -> None:
-    sparse = _SPARSE if up_scales is None else _PACKED_SPARSE
-    mix = _by_pair if len(stream) == 1 or experts.numel() * sparse <= len(up) else _by_expert
+    spread = _SPARSE if up_scales is None else _PACKED_SPARSE
+    sparse = len(stream) == 1 or experts.numel() * spread <= len(up)
+    mix = _as_vectors if sparse and not deterministic else partial(_in_tiles, grouped=not sparse)
     inner = stream.new_empty(experts.numel(), up.shape[1] // 2)
     matrices = (up, up_scales, up_bias), (down, down_scales, down_bias)
     mix(stream, inner, experts, shares, gain, eps, *matrices, (activation, alpha, limit), accumulate)
 
 
-def _by_pair(
+def _as_vectors(
     stream: Tensor,
     inner: Tensor,
     experts: Tensor,
@@ -87,7 +93,7 @@ def _tile(most_bytes: int, weight: Tensor, inputs: int) -> tuple[int, int]:
     return 1 << rows.bit_length() - 1, min(_TILE_COLUMNS, max(MIN_DOT, triton.next_power_of_2(inputs)))
 
 
-def _by_expert(
+def _in_tiles(
     stream: Tensor,
     inner: Tensor,
     experts: Tensor,
@@ -98,20 +104,27 @@ def _by_expert(
     down: _Matrix,
     gating: tuple[str, float, float],
     accumulate: bool,
+    *,
+    grouped: bool,
 ) -> None:
     (tokens, top_k), hidden, launch = experts.shape, stream.shape[1], dependent(stream.device)
     pairs, count = len(inner), len(up[0])
-    order, counts = experts.new_empty(pairs), experts.new_empty(count)
-    sort_pairs[(count,)](order, counts, experts, pairs, _BLOCK, **launch)
+    order = counts = None
+    if grouped:
+        order, counts = experts.new_empty(pairs), experts.new_empty(count)
+        sort_pairs[(count,)](order, counts, experts, pairs, _BLOCK, **launch)
     most_pairs = MIN_DOT if stream.dtype == torch.float32 else _MOST_PAIRS  # No matrix unit does float32.
     block_pairs = min(max(MIN_DOT, triton.next_power_of_2(2 * pairs // count)), most_pairs)
-    tiles = pairs // block_pairs + min(count, pairs)  # Each expert may leave one partly filled.
+    # Each expert may leave one partly filled.
+    tiles = pairs // block_pairs + min(count, pairs) if grouped else pairs
 
     def multiply(out: Tensor, x: Tensor, matrix: _Matrix, *activation: str | float | None) -> None:
-        multiply_groups[(tiles * triton.cdiv(out.shape[1], _GROUP_OUTPUTS),)](
-            out, x, order, counts, *matrix, *activation, pairs // len(x), count, out.shape[1], x.shape[1],
-            triton.next_power_of_2(count), block_pairs, _GROUP_OUTPUTS, _GROUP_INPUT_BYTES // x.itemsize,
-            **launch, num_stages=_GROUP_STAGES,
+        tile = Tile(block_pairs, _GROUP_OUTPUTS, _GROUP_INPUT_BYTES // x.itemsize, 4, _GROUP_STAGES)
+        tile = T.get("up" if activation[0] else "down", tile)
+        multiply_groups[(tiles * triton.cdiv(out.shape[1], tile.outputs),)](
+            out, x, order, counts, experts, *matrix, *activation, pairs // len(x), count, out.shape[1],
+            x.shape[1], triton.next_power_of_2(count), tile.rows, tile.outputs, tile.inputs, tile.prefetched,
+            **launch, num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=False,
         )  # fmt: skip
 
     made = stream.new_empty(pairs, hidden)

@@ -92,38 +92,105 @@ def depth_of(depths: tl.tensor, token: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load_cached(
+def open_cache(
     keys: tl.tensor,
     values: tl.tensor,
-    pages: tl.tensor,
+    page_table: tl.tensor,
+    table_stride: tl.tensor,
+    slots: tl.tensor,
+    depths: tl.tensor,
+    exits: tl.tensor,
+    plane_stride: tl.tensor,
+    token: tl.tensor,
+    kv_head: tl.tensor,
+    TOKEN_STRIDE: tl.constexpr,
+    PAGE: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tl.tuple:
+    """One head's keys and values at this token's depth, its pages, and for a looped model what finds exits."""
+    table_row, depth = tl.load(slots + token).to(tl.int64) * table_stride, depth_of(depths, token)
+    head = depth * plane_stride * TOKEN_STRIDE + kv_head * WIDTH
+    cache: tl.tuple = (keys + head, values + head, page_table + table_row)
+    if exits is not None:
+        cache += (exits + table_row * PAGE, depth, plane_stride)
+    return cache
+
+
+@triton.jit
+def load_cached(
+    cache: tl.tuple,
     positions: tl.tensor,
     end: tl.tensor,
-    exits: tl.tensor,
-    depth: tl.tensor,
-    plane_stride: tl.tensor,
     TOKEN_STRIDE: tl.constexpr,
     PAGE: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """One head's keys and values. Those from `end` on are zeros, whatever the pages hold.
-
-    With `exits`, the pointers are at plane `depth`, and a token that left earlier is read where it left.
-    """
+    """Those from `end` on are zeros, whatever the pages hold. A token that exited is read where it left."""
     channels = tl.arange(0, BLOCK)[None, :]
-    tokens = cache_offsets(pages, positions, positions < end, TOKEN_STRIDE, PAGE)
-    if exits is not None:
-        last = tl.load(exits + positions, mask=positions < end, other=0).to(tl.int64)
-        tokens += tl.minimum(last - depth, 0) * plane_stride * TOKEN_STRIDE
+    tokens = cache_offsets(cache[2], positions, positions < end, TOKEN_STRIDE, PAGE)
+    if len(cache) > 3:
+        last = tl.load(cache[3] + positions, mask=positions < end, other=0).to(tl.int64)
+        tokens += tl.minimum(last - cache[4], 0) * cache[5] * TOKEN_STRIDE
     at = tokens[:, None] + channels
     live = (positions < end)[:, None] & (channels < WIDTH)
-    return tl.load(keys + at, mask=live, other=0.0), tl.load(values + at, mask=live, other=0.0)
+    return tl.load(cache[0] + at, mask=live, other=0.0), tl.load(cache[1] + at, mask=live, other=0.0)
+
+
+@triton.jit
+def tile_heads(
+    out: tl.tensor,
+    first_token: tl.tensor,
+    count: tl.tensor,
+    kv_head: tl.tensor,
+    LANES: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Addresses and their mask. A tile is a few tokens times the heads of one group, and each has a lane."""
+    lanes, channels = tl.arange(0, LANES)[:, None], tl.arange(0, BLOCK)[None, :]
+    heads = ((first_token + lanes // GROUP).to(tl.int64) * KV_HEADS + kv_head) * GROUP + lanes % GROUP
+    return out + heads * WIDTH + channels, (lanes // GROUP < count) & (channels < WIDTH)
+
+
+@triton.jit
+def visible_from(own_positions: tl.tensor, seen: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
+    visible = seen[None, :] <= own_positions
+    if WINDOW:
+        visible &= seen[None, :] > own_positions - WINDOW
+    return visible
 
 
 @triton.jit
 def load_sinks(sinks: tl.tensor, heads: tl.tensor, live: tl.tensor) -> tl.tensor:
     """As scores in base 2. A sink is a key whose value is zero."""
     return tl.maximum(tl.load(sinks + heads, mask=live, other=NO_SCORE) * LOG2_E, NO_SCORE)
+
+
+@triton.jit
+def empty_softmax(
+    sinks: tl.tensor, kv_head: tl.tensor, has_sinks: tl.tensor, LANES: tl.constexpr, GROUP: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The top and total of a tile that has seen no keys."""
+    top, total = tl.full([LANES], NO_SCORE, tl.float32), tl.zeros([LANES], tl.float32)
+    if sinks is not None:
+        members = tl.arange(0, LANES) % GROUP
+        live = (members >= 0) & has_sinks
+        top, total = load_sinks(sinks, kv_head * GROUP + members, live), live.to(tl.float32)
+    return top, total
+
+
+@triton.jit
+def weigh(
+    queries: tl.tensor, keys: tl.tensor, visible: tl.tensor, top: tl.tensor, SCALE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The new top score in base 2, the keys' weights under it, and by how much earlier weights fade."""
+    scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * SCALE
+    scores = tl.where(visible, scores, -float("inf"))
+    new_top = tl.maximum(top, tl.max(scores, 1))
+    return new_top, tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
 
 
 @triton.jit
@@ -137,10 +204,7 @@ def absorb(
     weighted: tl.tensor,
     SCALE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Add a block of keys to a running softmax, whose scores are in base 2."""
-    scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * SCALE
-    scores = tl.where(visible, scores, -float("inf"))
-    new_top = tl.maximum(top, tl.max(scores, 1))
-    weights, fade = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
+    """Add a block of keys to a running softmax."""
+    new_top, weights, fade = weigh(queries, keys, visible, top, SCALE)
     weighted = tl.dot(weights.to(values.dtype), values, weighted * fade[:, None], input_precision="ieee")
     return new_top, total * fade + tl.sum(weights, 1), weighted

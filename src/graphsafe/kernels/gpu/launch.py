@@ -14,6 +14,7 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 MIN_DOT = 16  # The smallest side of a matrix that tl.dot takes.
+LINE = tl.constexpr(64)  # The half-precision values in a cache line.
 _INTERPRETED_PROCESSORS = 8
 
 

@@ -6,9 +6,9 @@ import triton.language as tl
 from torch import Tensor
 
 from graphsafe.kernels.gpu.activations import activate
-from graphsafe.kernels.gpu.few_rows import project_few_rows, suits_few_rows
-from graphsafe.kernels.gpu.launch import dependent, let_next_start, wait_for_previous
+from graphsafe.kernels.gpu.launch import MIN_DOT, dependent, let_next_start, processors, wait_for_previous
 from graphsafe.kernels.gpu.norms import normed
+from graphsafe.kernels.gpu.products import Tile, apply_gain, multiply_tiles
 
 # The weights that one program holds in registers while it waits. Small matrices need more programs.
 _TILE_BYTES, _SMALL_TILE_BYTES = 32 << 10, 16 << 10
@@ -129,11 +129,12 @@ def project(
     eps: float,
     activation: str,
     accumulate: bool,
+    deterministic: bool,
 ) -> None:
     (rows, inputs), outputs = x.shape, out.shape[1]
     gated, launch = len(weight) != outputs, dependent(x.device)
     epilogue = {"ACTIVATION": activation, "GATED": gated, "ACCUMULATE": accumulate}
-    if rows == 1:
+    if rows == 1 and not deterministic:
         block_outputs, block_inputs = _tile(outputs, inputs, weight.itemsize * (2 if gated else 1))
         _matrix_vector[(triton.cdiv(outputs, block_outputs),)](
             out,
@@ -150,12 +151,17 @@ def project(
             **launch,
         )
         return
+    if deterministic or (rows <= 16 and weight.itemsize == 2 and weight.nbytes <= 128 << 20):
+        deep = len(weight) <= 16 * processors(x.device)
+        tile = Tile(16, 16, 256, 2, 9 if deep else 3, 1024) if rows <= 16 else Tile(64, 64, 64, 4, 4)
+        if weight.itemsize == 4:
+            tile = Tile(16, 32, 32, 4, 2)
+        by_tiles(out, x, weight, bias, gain, eps, epilogue, tile, "fused" if rows <= 16 else "apart")
+        return
     if gain is not None:
         x = normed(x, gain, eps)
     widens = out.dtype != x.dtype
-    if suits_few_rows(x, weight):
-        project_few_rows(out, x, weight, bias, epilogue)
-    elif gated or activation != "none" or (bias is not None) + accumulate + widens > 1:
+    if gated or activation != "none" or (bias is not None) + accumulate + widens > 1:
         product = torch.mm(x, weight.T, out.dtype) if widens else x @ weight.T
         grid = (rows, triton.cdiv(outputs, _ACTIVATION_BLOCK))
         _finish[grid](out, product, bias, outputs, _ACTIVATION_BLOCK, **epilogue, **launch)
@@ -167,3 +173,20 @@ def project(
         torch.mm(x, weight.T, out.dtype, out=out)
     else:
         torch.mm(x, weight.T, out=out)
+
+
+def by_tiles(out, x, weight, bias, gain, eps, epilogue, tile, how):
+    (rows, inputs), scales, launch = x.shape, None, dependent(x.device)
+    if gain is not None and (how == "normed" or not x.dtype == weight.dtype == torch.bfloat16):
+        x, gain = normed(x, gain, eps), None
+    elif gain is not None and how == "apart":
+        gained, scales = torch.empty_like(x), x.new_empty(rows, dtype=torch.float32)
+        apply_gain[(triton.cdiv(rows, MIN_DOT),)](
+            gained, scales, x, gain, rows, inputs, eps, MIN_DOT, 512, **launch, enable_fp_fusion=False
+        )
+        x, gain = gained, None
+    multiply_tiles[(triton.cdiv(rows, tile.rows) * triton.cdiv(len(weight), tile.outputs),)](
+        out, x, weight, bias, gain, scales, rows, out.shape[1], inputs, None if gain is None else eps,
+        tile.rows, tile.outputs, tile.inputs, tile.prefetched, **epilogue, **launch,
+        num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=False,
+    )  # fmt: skip

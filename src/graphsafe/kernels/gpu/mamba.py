@@ -6,10 +6,12 @@ from torch import Tensor
 
 from graphsafe.kernels.gpu.launch import MIN_DOT, dependent, processors
 from graphsafe.kernels.gpu.mamba_scan import convolve_tiles, scan_rows
+from graphsafe.kernels.gpu.mamba_steps import scan_tokens
 from graphsafe.kernels.gpu.mamba_update import update_one_token
 from graphsafe.kernels.gpu.tiles import most_tiles
 
 _UPDATE_VALUES, _SCAN_VALUES = 2048, 4096  # Of the state, for one program.
+_STEP_VALUES, _STEP_WARPS = 512, 1
 _MAX_CHUNK, _CHUNK_VALUES = 64, 8192
 _SCAN_STAGES = 2  # Never 1: ptxas 12.8 then computes a wrong shared-memory address for the transposed B.
 _CONV_TOKENS, _CONV_CHANNELS = 16, 128  # A row's first tile must hold every token that reads the ring.
@@ -33,6 +35,7 @@ def recur(
     gated: bool,
     dtype: torch.dtype,
     decode: bool,
+    deterministic: bool,
     tentative: bool,
     kept: Tensor | None,
 ) -> Tensor:
@@ -45,7 +48,7 @@ def recur(
     ssm |= {"BLOCK_SIZE": block_size, "GATED": gated}
     by_head = step_bias, log_rate, skip, least_step, min(most_step, torch.finfo(torch.float32).max)
 
-    if decode:
+    if decode and not deterministic:
         out = projected.new_empty(tokens, inner, dtype=dtype)
         block_width = min(triton.next_power_of_2(width), _UPDATE_VALUES // block_size)
         update_one_token[heads * triton.cdiv(width, block_width), tokens](
@@ -60,12 +63,18 @@ def recur(
         tentative, **conv, **launch, STRIDE=stride, CHANNELS=channels, TILE_TOKENS=_CONV_TOKENS,
         BLOCK=_CONV_CHANNELS,
     )  # fmt: skip
+    rest = out, projected, mixed, state, slots, positions, row_starts, kept, *by_head, tentative
+    if deterministic:
+        block_width = min(triton.next_power_of_2(width), _STEP_VALUES // block_size)
+        scan_tokens[heads * triton.cdiv(width, block_width), rows](
+            *rest, **ssm, **launch, BLOCK_WIDTH=block_width, num_warps=_STEP_WARPS, enable_fp_fusion=False
+        )
+        return out
     few = rows * heads < processors(projected.device)  # Then each head is cut finer, to fill the device.
     widest = MIN_DOT if few else min(triton.next_power_of_2(width), _SCAN_VALUES // block_size)
     block_width = max(MIN_DOT, widest)
     chunk = min(_MAX_CHUNK, _CHUNK_VALUES // block_size) if projected.dtype == torch.bfloat16 else MIN_DOT
     scan_rows[heads * triton.cdiv(width, block_width), rows](
-        out, projected, mixed, state, slots, positions, row_starts, kept, *by_head, tentative,
-        **ssm, **launch, BLOCK_WIDTH=block_width, CHUNK=chunk, num_stages=_SCAN_STAGES,
-    )  # fmt: skip
+        *rest, **ssm, **launch, BLOCK_WIDTH=block_width, CHUNK=chunk, num_stages=_SCAN_STAGES
+    )
     return out

@@ -4,14 +4,16 @@ import triton
 import triton.language as tl
 
 from graphsafe.kernels.gpu.heads import (
-    NO_SCORE,
     absorb,
     cache_offsets,
     depth_of,
+    empty_softmax,
     load_cached,
     load_factors,
     load_heads,
-    load_sinks,
+    open_cache,
+    tile_heads,
+    visible_from,
 )
 from graphsafe.kernels.gpu.launch import let_next_start, wait_for_previous
 from graphsafe.kernels.gpu.tiles import find_tile
@@ -92,15 +94,15 @@ def attend_tiles(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     PAGE: tl.constexpr,
-    BLOCK_QUERIES: tl.constexpr,
+    LANES: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    """Replace the queries in `out` by their results. A tile is a few tokens times the heads of one group."""
+    """Replace the queries in `out` by their results."""
     let_next_start(DEPENDENT)
     wait_for_previous(DEPENDENT)
     TOKEN_STRIDE: tl.constexpr = KV_HEADS * WIDTH
-    TILE_TOKENS: tl.constexpr = BLOCK_QUERIES // GROUP
+    TILE_TOKENS: tl.constexpr = LANES // GROUP
     # Later tiles see more keys, so they go first.
     kv_head, tile = tl.program_id(0) % KV_HEADS, (tl.num_programs(0) - 1 - tl.program_id(0)) // KV_HEADS
     first_token, _, _, row_end = find_tile(row_starts, rows, tile, TILE_TOKENS)
@@ -109,33 +111,20 @@ def attend_tiles(
 
     count = tl.minimum(row_end - first_token, TILE_TOKENS)
     first_position = tl.load(positions + first_token)
-    table_row, depth = tl.load(slots + first_token).to(tl.int64) * table_stride, depth_of(depths, first_token)
-    pages = page_table + table_row
-    if exits is not None:
-        exits += table_row * PAGE
-    lanes, channels = tl.arange(0, BLOCK_QUERIES), tl.arange(0, BLOCK)[None, :]
-    heads = (first_token + lanes // GROUP).to(tl.int64) * KV_HEADS * GROUP + kv_head * GROUP + lanes % GROUP
-    at = out + heads[:, None] * WIDTH + channels
-    live = (lanes // GROUP < count)[:, None] & (channels < WIDTH)
+    cache = open_cache(
+        keys, values, page_table, table_stride, slots, depths, exits, plane_stride, first_token, kv_head,
+        TOKEN_STRIDE, PAGE, WIDTH,
+    )  # fmt: skip
+    at, live = tile_heads(out, first_token, count, kv_head, LANES, KV_HEADS, GROUP, WIDTH, BLOCK)
     queries = tl.load(at, mask=live, other=0.0)
-    own_positions = (first_position + tl.minimum(lanes // GROUP, count - 1))[:, None]
-
-    keys += depth * plane_stride * TOKEN_STRIDE + kv_head * WIDTH
-    values += depth * plane_stride * TOKEN_STRIDE + kv_head * WIDTH
-    top = tl.full([BLOCK_QUERIES], NO_SCORE, tl.float32)
-    total = tl.zeros([BLOCK_QUERIES], tl.float32)
-    if sinks is not None:
-        top, total = load_sinks(sinks, kv_head * GROUP + lanes % GROUP, lanes >= 0), total + 1
-    weighted = tl.zeros([BLOCK_QUERIES, BLOCK], tl.float32)
+    own_positions = first_position + tl.minimum(tl.arange(0, LANES)[:, None] // GROUP, count - 1)
+    top, total = empty_softmax(sinks, kv_head, True, LANES, GROUP)
+    weighted = tl.zeros([LANES, BLOCK], tl.float32)
     first = tl.maximum(first_position - WINDOW + 1, 0) if WINDOW else 0
     end = first_position + count
     for start in range(first, end, BLOCK_TOKENS):
         seen = start + tl.arange(0, BLOCK_TOKENS)
-        some_keys, some_values = load_cached(
-            keys, values, pages, seen, end, exits, depth, plane_stride, TOKEN_STRIDE, PAGE, WIDTH, BLOCK
-        )
-        visible = seen[None, :] <= own_positions
-        if WINDOW:
-            visible &= seen[None, :] > own_positions - WINDOW
+        some_keys, some_values = load_cached(cache, seen, end, TOKEN_STRIDE, PAGE, WIDTH, BLOCK)
+        visible = visible_from(own_positions, seen, WINDOW)
         top, total, weighted = absorb(queries, some_keys, some_values, visible, top, total, weighted, SCALE)
     tl.store(at, weighted / total[:, None], mask=live)

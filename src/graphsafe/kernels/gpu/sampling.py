@@ -1,7 +1,8 @@
 """`sample`: many programs find each row's noisy maximum, and one a row then applies the filters.
 
 Nothing is sorted. A candidate that fails a filter rules out every token that scores no higher, and the
-next candidate is the noisy maximum of the rest. Top-p seldom needs a second candidate.
+next candidate is the noisy maximum of the rest. The first kernel sums up each *run* of neighbouring tokens,
+from which the second can tell the few runs that it must read again.
 """
 
 import torch
@@ -27,8 +28,11 @@ _GENERATED = tl.constexpr(sampling.GENERATED)
 _MIX_FIRST = tl.constexpr(sampling.MIX_FIRST)
 _MIX_SECOND = tl.constexpr(sampling.MIX_SECOND)
 _NOTHING = tl.constexpr(-float("inf"))
-_CHUNK = 2048
-_SWEEP = 8192
+_RUN = tl.constexpr(64)
+# How many runs are read at a time: to sum them up, to add up probability, and for anything else.
+_SCANNED_RUNS, _WEIGHED_RUNS, _SEARCHED_RUNS = 32, tl.constexpr(256), tl.constexpr(64)
+# The lists in a row's summary, with an entry for each run. The last is scratch for `_list`.
+_NOISY, _WINNER, _WINNING_SCORE, _TOP, _LISTED, _LISTS = map(tl.constexpr, range(6))
 
 
 @triton.jit
@@ -104,7 +108,7 @@ def _source(
 
 
 @triton.jit(do_not_specialize=["width"])
-def _scan_chunks(
+def _scan_runs(
     logits: tl.tensor,
     rows: tl.tensor,
     owners: tl.tensor,
@@ -115,85 +119,130 @@ def _scan_chunks(
     occurrences: tl.tensor,
     summaries: tl.tensor,
     VOCABULARY: tl.constexpr,
-    CHUNK: tl.constexpr,
-    CHUNKS: tl.constexpr,
+    RUNS: tl.constexpr,
+    SCANNED: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    """For each chunk: its noisy maximum, that token, its highest score and its lowest finite one."""
+    """For each run: its noisy maximum, that token, its score, and the highest score."""
     let_next_start(DEPENDENT)
     wait_for_previous(DEPENDENT)
     source, position, samples = _source(
         logits, rows, owners, places, history, width, bias, occurrences, VOCABULARY
     )
-    row, chunk = source[1], tl.program_id(1)
+    row, runs = source[1], tl.program_id(1) * SCANNED + tl.arange(0, SCANNED)
     if not samples:
         return
-    summary = summaries + tl.program_id(0) * 4 * CHUNKS + chunk
-    tokens = chunk * CHUNK + tl.arange(0, CHUNK)
+    summary, lanes = summaries + tl.program_id(0) * _LISTS * RUNS + runs, tl.arange(0, _RUN)[None, :]
+    tokens = runs[:, None] * _RUN + lanes
     scores = _scores(source, tokens, VOCABULARY)
-    if _real(row + _TEMPERATURE) > 0:
-        tl.store(summary + 2 * CHUNKS, tl.max(scores))
-        tl.store(summary + 3 * CHUNKS, tl.min(tl.where(scores > _NOTHING, scores, float("inf"))))
-        scores += _gumbel(row, position, tokens)
-    best, at = tl.max(scores, 0, return_indices=True)
-    tl.store(summary, best)
-    tl.store(summary + CHUNKS, (chunk * CHUNK + at).to(tl.float32, bitcast=True))
+    noisy, drawn = scores, _real(row + _TEMPERATURE) > 0
+    if drawn:
+        noisy += _gumbel(row, position, tokens)
+    best, at = tl.max(noisy, 1, return_indices=True)
+    tl.store(summary + _NOISY * RUNS, best)
+    tl.store(summary + _WINNER * RUNS, (runs * _RUN + at).to(tl.float32, bitcast=True))
+    if drawn:
+        tl.store(summary + _WINNING_SCORE * RUNS, tl.max(tl.where(lanes == at[:, None], scores, _NOTHING), 1))
+        tl.store(summary + _TOP * RUNS, tl.max(scores, 1))
+
+
+@triton.jit
+def _list(listed: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    """Write down the wanted runs, and return how many they are."""
+    places = tl.cumsum(wanted.to(tl.int32), 0)
+    tl.debug_barrier()
+    tl.store(listed + places - 1, tl.arange(0, wanted.shape[0]), mask=wanted)
+    tl.debug_barrier()
+    return tl.max(places)
+
+
+@triton.jit
+def _listed_tokens(
+    listed: tl.tensor, start: tl.tensor, count: tl.tensor, AT_ONCE: tl.constexpr, VOCABULARY: tl.constexpr
+) -> tl.tensor:
+    entries = start + tl.arange(0, AT_ONCE)[:, None]
+    return tl.load(listed + entries, mask=entries < count, other=VOCABULARY) * _RUN + tl.arange(0, _RUN)
+
+
+@triton.jit
+def _order(score: tl.tensor) -> tl.tensor:
+    bits = score.to(tl.int32, bitcast=True).to(tl.int64)
+    return tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
+
+
+@triton.jit
+def _between(low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    """Halfway, by the number of floats, so that 32 halvings are enough for any two."""
+    middle = (_order(low) + _order(high)) >> 1
+    return tl.where(middle < 0, (1 << 31) - middle, middle).to(tl.int32).to(tl.float32, bitcast=True)
 
 
 @triton.jit
 def _top_k_floor(
-    source: tl.tensor,
-    k: tl.tensor,
-    low: tl.tensor,
-    top: tl.tensor,
-    VOCABULARY: tl.constexpr,
-    SWEEP: tl.constexpr,
+    source: tl.tuple, listed: tl.tensor, tops: tl.tensor, k: tl.tensor, VOCABULARY: tl.constexpr
 ) -> tl.tensor:
     """By bisection, a score that the best k tokens and their ties reach, and no others."""
-    high, middle = top, top
-    searching = low < top
+    # First by the runs alone: if k of them reach a score, so do k tokens.
+    low, top = tl.full([], _NOTHING, tl.float32), tl.max(tops)
+    high, middle, searching = top, top, low < top
     while searching:
-        counts = tl.zeros([SWEEP], tl.int32)
-        for start in range(0, VOCABULARY, SWEEP):
-            counts += (_scores(source, start + tl.arange(0, SWEEP), VOCABULARY) >= middle).to(tl.int32)
-        count = tl.sum(counts)
-        low, high = tl.where(count >= k, middle, low), tl.where(count >= k, high, middle)
-        middle = 0.5 * low + 0.5 * high
-        searching = (count != k) & (low < middle) & (middle < high)
+        reached = tl.sum((tops >= middle).to(tl.int32))
+        low, high = tl.where(reached >= k, middle, low), tl.where(reached >= k, high, middle)
+        middle = _between(low, high)
+        searching = ((reached < k) | (reached > tl.maximum(k, _SEARCHED_RUNS))) & (low < middle)
+    count = _list(listed, (tops >= low) & (tops > _NOTHING))
+    first_scores = _scores(source, _listed_tokens(listed, 0, count, _SEARCHED_RUNS, VOCABULARY), VOCABULARY)
+    high, middle, searching = top, top, low < top
+    while searching:
+        counts = (first_scores >= middle).to(tl.int32)
+        for start in range(_SEARCHED_RUNS, count, _SEARCHED_RUNS):
+            tokens = _listed_tokens(listed, start, count, _SEARCHED_RUNS, VOCABULARY)
+            counts += (_scores(source, tokens, VOCABULARY) >= middle).to(tl.int32)
+        reached = tl.sum(counts)
+        low, high = tl.where(reached >= k, middle, low), tl.where(reached >= k, high, middle)
+        middle = _between(low, high)
+        searching = (reached != k) & (low < middle)
     return low
 
 
 @triton.jit
 def _share_above(
-    source: tl.tensor,
+    source: tl.tuple,
+    listed: tl.tensor,
+    tops: tl.tensor,
     score: tl.tensor,
     floor: tl.tensor,
-    top: tl.tensor,
     VOCABULARY: tl.constexpr,
-    SWEEP: tl.constexpr,
 ) -> tl.tensor:
     """Of the probability at or above `floor`, the part that lies strictly above `score`."""
-    above, total = tl.zeros([SWEEP], tl.float32), tl.zeros([SWEEP], tl.float32)
-    for start in range(0, VOCABULARY, SWEEP):
-        scores = _scores(source, start + tl.arange(0, SWEEP), VOCABULARY)
+    top, count = tl.max(tops), _list(listed, (tops >= floor) & (tops > _NOTHING))
+    above, total = tl.zeros([_WEIGHED_RUNS], tl.float32), tl.zeros([_WEIGHED_RUNS], tl.float32)
+    for start in range(0, count, _WEIGHED_RUNS):
+        scores = _scores(source, _listed_tokens(listed, start, count, _WEIGHED_RUNS, VOCABULARY), VOCABULARY)
         mass = tl.where(scores >= floor, tl.exp(scores - top), 0.0)
-        above += tl.where(scores > score, mass, 0.0)
-        total += mass
+        above += tl.sum(tl.where(scores > score, mass, 0.0), 1)
+        total += tl.sum(mass, 1)
     return tl.sum(above) / tl.sum(total)
 
 
 @triton.jit
 def _next_candidate(
-    source: tl.tensor,
+    source: tl.tuple,
+    listed: tl.tensor,
+    runs: tl.tuple,
     position: tl.tensor,
     rejected: tl.tensor,
     floor: tl.tensor,
     VOCABULARY: tl.constexpr,
-    SWEEP: tl.constexpr,
 ) -> tl.tensor:
-    best, chosen = tl.full([SWEEP], _NOTHING, tl.float32), tl.zeros([SWEEP], tl.int32)
-    for start in range(0, VOCABULARY, SWEEP):
-        tokens = start + tl.arange(0, SWEEP)
+    """A run's winner that is still allowed can lose only to tokens of runs with a better one."""
+    bests, winning_scores, tops = runs
+    to_beat = tl.max(tl.where((winning_scores > rejected) & (winning_scores >= floor), bests, _NOTHING))
+    count = _list(listed, (bests >= to_beat) & (tops > rejected) & (tops >= floor))
+    best = tl.full([_SEARCHED_RUNS, _RUN], _NOTHING, tl.float32)
+    chosen = tl.zeros([_SEARCHED_RUNS, _RUN], tl.int32)
+    for start in range(0, count, _SEARCHED_RUNS):
+        tokens = _listed_tokens(listed, start, count, _SEARCHED_RUNS, VOCABULARY)
         scores = _scores(source, tokens, VOCABULARY)
         allowed = (scores > rejected) & (scores >= floor)
         noisy = tl.where(allowed, scores + _gumbel(source[1], position, tokens), _NOTHING)
@@ -220,9 +269,7 @@ def _choose(
     chosen: tl.tensor,
     REMEMBER: tl.constexpr,
     VOCABULARY: tl.constexpr,
-    CHUNKS: tl.constexpr,
-    BLOCK_CHUNKS: tl.constexpr,
-    SWEEP: tl.constexpr,
+    RUNS: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
     wait_for_previous(DEPENDENT)
@@ -233,28 +280,32 @@ def _choose(
     if not samples:
         tl.store(chosen + index, NO_TOKEN)
         return
-    chunks = tl.arange(0, BLOCK_CHUNKS)
-    summary, live = summaries + index * 4 * CHUNKS + chunks, chunks < CHUNKS
-    bests = tl.load(summary, mask=live, other=_NOTHING)
-    candidates = tl.load(summary + CHUNKS, mask=live, other=0.0).to(tl.int32, bitcast=True)
+    runs, summary = tl.arange(0, RUNS), summaries + index * _LISTS * RUNS
+    live = runs * _RUN < VOCABULARY
+    bests = tl.load(summary + _NOISY * RUNS + runs, mask=live, other=_NOTHING)
+    candidates = tl.load(summary + _WINNER * RUNS + runs, mask=live, other=0.0).to(tl.int32, bitcast=True)
     token = tl.min(tl.where(live & (bests == tl.max(bests)), candidates, VOCABULARY - 1))
 
     top_k, top_p, min_p = tl.load(row + _TOP_K), _real(row + _TOP_P), _real(row + _MIN_P)
     if (_real(row + _TEMPERATURE) > 0) & ((top_k > 0) | (top_p < 1) | (min_p > 0)):
-        top = tl.max(tl.load(summary + 2 * CHUNKS, mask=live, other=_NOTHING))
-        k_floor = tl.min(tl.load(summary + 3 * CHUNKS, mask=live, other=float("inf")))
+        tops = tl.load(summary + _TOP * RUNS + runs, mask=live, other=_NOTHING)
+        winning_scores = tl.load(summary + _WINNING_SCORE * RUNS + runs, mask=live, other=_NOTHING)
+        listed = (summary + _LISTED * RUNS).to(tl.pointer_type(tl.int32))
+        top, k_floor = tl.max(tops), tl.full([], _NOTHING, tl.float32)
         if top_k > 0:
-            k_floor = _top_k_floor(source, top_k, k_floor, top, VOCABULARY, SWEEP)
+            k_floor = _top_k_floor(source, listed, tops, top_k, VOCABULARY)
         floor = tl.maximum(k_floor, tl.where(min_p > 0, top + tl.log(tl.maximum(min_p, 1e-37)), _NOTHING))
         score = _score_of(source, token, VOCABULARY)
         searching = score < top
         while searching:  # Each round raises the score, and the top score always passes.
             passes = score >= floor
             if passes & (top_p < 1):
-                passes = _share_above(source, score, k_floor, top, VOCABULARY, SWEEP) < top_p
+                passes = _share_above(source, listed, tops, score, k_floor, VOCABULARY) < top_p
             rejected = score
             if not passes:
-                token = _next_candidate(source, position, rejected, floor, VOCABULARY, SWEEP)
+                token = _next_candidate(
+                    source, listed, (bests, winning_scores, tops), position, rejected, floor, VOCABULARY
+                )
                 score = _score_of(source, token, VOCABULARY)
             searching = (score > rejected) & (score < top)
 
@@ -284,14 +335,14 @@ def sample_ahead(
     propose: bool,
 ) -> Tensor:
     count, vocabulary = logits.shape
-    chunks, launch = triton.cdiv(vocabulary, _CHUNK), dependent(logits.device)
+    programs, launch = triton.cdiv(vocabulary, _SCANNED_RUNS * _RUN.value), dependent(logits.device)
+    runs = triton.next_power_of_2(programs) * _SCANNED_RUNS
     chosen = logits.new_empty(count, dtype=torch.int32)
-    summaries = logits.new_empty(count, 4, chunks)
+    summaries = logits.new_empty(count, _LISTS.value, runs)
     shared = logits, rows, owners, positions, history, history.shape[1], bias, occurrences, summaries
     # Both kernels compare the scores that they compute, so neither may round them differently.
-    _scan_chunks[count, chunks](*shared, vocabulary, _CHUNK, chunks, enable_fp_fusion=False, **launch)
+    _scan_runs[count, programs](*shared, vocabulary, runs, _SCANNED_RUNS, enable_fp_fusion=False, **launch)
     _choose[(count,)](
-        *shared, chosen, propose, vocabulary, chunks, triton.next_power_of_2(chunks),
-        min(_SWEEP, triton.next_power_of_2(vocabulary)), num_warps=16, enable_fp_fusion=False, **launch,
-    )  # fmt: skip
+        *shared, chosen, propose, vocabulary, runs, num_warps=16, enable_fp_fusion=False, **launch
+    )
     return chosen

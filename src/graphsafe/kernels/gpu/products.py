@@ -1,0 +1,121 @@
+"""A product on the matrix units, with what follows it fused in, and often the norm before it.
+
+Each output adds its terms from left to right, so its bits do not depend on the tile that it falls in.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from graphsafe.kernels.gpu.activations import activate
+from graphsafe.kernels.gpu.launch import LINE, let_next_start, prefetch, wait_for_previous
+
+
+class Tile(NamedTuple):
+    rows: int
+    outputs: int  # Rows of the weight. If it is gated, gates and values alternate.
+    inputs: int
+    warps: int
+    stages: int
+    prefetched: int = 0  # How many inputs' weights go to the L2 cache during the wait.
+
+
+@triton.jit
+def _scales(squares: tl.tensor, inputs: tl.tensor, EPS: tl.constexpr) -> tl.tensor:
+    """From the rows' products with each other. Unlike `tl.sum`, those add in one order for every tile."""
+    lanes = tl.arange(0, squares.shape[0])
+    return tl.rsqrt(tl.sum(tl.where(lanes[:, None] == lanes[None, :], squares, 0.0), 1) / inputs + EPS)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def apply_gain(
+    gained: tl.tensor,
+    scales: tl.tensor,
+    x: tl.tensor,
+    gain: tl.tensor,
+    rows: tl.tensor,
+    inputs: tl.tensor,
+    EPS: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_INPUTS: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    """What `multiply_tiles` does with a gain, for tiles that are too large to do it themselves."""
+    let_next_start(DEPENDENT)
+    wait_for_previous(DEPENDENT)
+    tokens = tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
+    squares, firsts = tl.zeros([BLOCK_ROWS, BLOCK_ROWS], tl.float32), tokens[:, None].to(tl.int64) * inputs
+    for start in range(0, inputs, BLOCK_INPUTS):
+        columns = start + tl.arange(0, BLOCK_INPUTS)[None, :]
+        live = (tokens[:, None] < rows) & (columns < inputs)
+        values = tl.load(x + firsts + columns, mask=live, other=0.0)
+        gains = tl.load(gain + columns, mask=columns < inputs, other=0.0)
+        tl.store(gained + firsts + columns, values * gains, mask=live)
+        squares = tl.dot(values, tl.trans(values), squares)
+    tl.store(scales + tokens, _scales(squares, inputs, EPS), mask=tokens < rows)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def multiply_tiles(
+    out: tl.tensor,
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    gain: tl.tensor,
+    scales: tl.tensor,
+    rows: tl.tensor,
+    outputs: tl.tensor,
+    inputs: tl.tensor,
+    EPS: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_OUTPUTS: tl.constexpr,
+    BLOCK_INPUTS: tl.constexpr,
+    PREFETCHED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
+    ACCUMULATE: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    """A norm's gain multiplies the inputs, and its scale the results."""
+    let_next_start(DEPENDENT)
+    PAIR: tl.constexpr = 2 if GATED else 1
+    # Programs that share weights are neighbours, so that the weights are read from memory once.
+    row_tiles, lanes = tl.cdiv(rows, BLOCK_ROWS), tl.arange(0, BLOCK_OUTPUTS)
+    tokens = tl.program_id(0) % row_tiles * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
+    first = tl.program_id(0) // row_tiles * (BLOCK_OUTPUTS // PAIR)
+    weight_rows = tl.minimum(first + lanes // PAIR, outputs - 1) + lanes % PAIR * outputs
+    weight += weight_rows[:, None].to(tl.int64) * inputs
+    if PREFETCHED:
+        prefetch(weight + tl.minimum(tl.arange(0, PREFETCHED // LINE) * LINE, inputs - 1)[None, :], DEPENDENT)
+    wait_for_previous(DEPENDENT)
+
+    x += tokens[:, None].to(tl.int64) * inputs
+    y, squares = (
+        tl.zeros([BLOCK_ROWS, BLOCK_OUTPUTS], tl.float32),
+        tl.zeros([BLOCK_ROWS, BLOCK_ROWS], tl.float32),
+    )
+    for start in range(0, inputs, BLOCK_INPUTS):
+        columns = start + tl.arange(0, BLOCK_INPUTS)[None, :]
+        weights = tl.load(weight + columns, mask=columns < inputs, other=0.0)
+        values = tl.load(x + columns, mask=(tokens[:, None] < rows) & (columns < inputs), other=0.0)
+        if gain is not None:
+            squares = tl.dot(values, tl.trans(values), squares)
+            values *= tl.load(gain + columns, mask=columns < inputs, other=0.0)
+        y = tl.dot(values, tl.trans(weights), y, input_precision="ieee")
+    if gain is not None:
+        y *= _scales(squares, inputs, EPS)[:, None]
+    if scales is not None:
+        y *= tl.load(scales + tokens, mask=tokens < rows, other=0.0)[:, None]
+    if bias is not None:
+        y += tl.load(bias + weight_rows).to(tl.float32)[None, :]
+    if GATED:
+        gate, up = tl.split(tl.reshape(y, [BLOCK_ROWS, BLOCK_OUTPUTS // 2, 2]))
+        result = activate(gate, ACTIVATION) * up
+    else:
+        result = activate(y, ACTIVATION)
+    own = first + tl.arange(0, BLOCK_OUTPUTS // PAIR)[None, :]
+    at, live = out + tokens[:, None].to(tl.int64) * outputs + own, (tokens[:, None] < rows) & (own < outputs)
+    if ACCUMULATE:
+        result += tl.load(at, mask=live, other=0.0).to(tl.float32)
+    tl.store(at, result, mask=live)
