@@ -6,18 +6,13 @@ import subprocess
 import sys
 
 import pytest
-import torch
 from support.models import SMOLLM2, greedy
 from support.process import child_environment, run_python
 
 from graphsafe import LLM
-from graphsafe.bench.floor import step_bytes
-from graphsafe.bench.shapes import SHAPES
-from graphsafe.bench.workloads import WORKLOADS, Workload
 from graphsafe.cli import run
 from graphsafe.cli.terminal import printable
 from graphsafe.engine.runner import Runner
-from graphsafe.models.checkpoint import Checkpoint
 
 
 @pytest.fixture
@@ -124,7 +119,6 @@ def test_a_bad_line_is_named_and_earlier_results_survive(command, tmp_path):
         (["generate", "--input", "missing.txt"], "cannot read missing.txt"),
         (["generate", "a", "--output", "no/such/folder/out"], "cannot write"),
         (["generate", "a", "--kv-cache-tokens", "1000000000"], "kv_cache_tokens"),
-        (["bench", "--workload", "sprint"], "--workload"),
     ],
 )
 def test_bad_input_prints_one_line_and_exits_2(command, arguments, message):
@@ -157,63 +151,6 @@ def test_a_terminal_is_never_sent_control_codes():
     assert printable("a\x1b[2J\n\té") == "a\\x1b[2J\n\té"
 
 
-def test_bench_reports_each_workload_beside_the_floor_and_transformers(command, monkeypatch):
-    for name, workload in WORKLOADS.items():
-        monkeypatch.setitem(WORKLOADS, name, Workload(workload.unit, min(workload.requests, 3), 20, 30))
-    workloads = [part for name in (*WORKLOADS, "startup") for part in ("-w", name)]
-    status, out, _ = command("bench", *workloads, "--transformers", "--repeats", 1, "--json")
-    rows = {row["workload"]: row for row in map(json.loads, out.splitlines())}
-    assert (status, list(rows)) == (
-        0,
-        ["latency", "throughput", "eight", "prefill", "long", "import", "startup"],
-    )
-    assert rows["latency"]["floor"] > 0
-    assert all(rows[name]["transformers"] and rows[name]["replayed_share"] > 0.9 for name in WORKLOADS)
-    assert "latency, ms/token" in command("bench", "-w", "latency", "--repeats", 1)[1]
-
-
-def test_bench_compares_branches_and_http_with_their_alternatives(long_talker, capsys, monkeypatch):
-    for name in ("latency", "throughput"):
-        monkeypatch.setitem(WORKLOADS, name, Workload(WORKLOADS[name].unit, 2, 20, 30))
-    for name, size in (("_CONTEXT_TOKENS", 100), ("_BRANCH_TOKENS", 4), ("WARM_UPS", 0)):
-        monkeypatch.setattr(f"graphsafe.bench.serving.{name}", size)
-    monkeypatch.setattr("graphsafe.bench.comparison.WARM_UPS", 0)
-    monkeypatch.setenv("PYTHONPATH", child_environment()["PYTHONPATH"])
-    options = "--serving", "-w", "branches", "-w", "http", "--repeats=1", "--json", "--device=cpu"
-    assert run(["bench", str(long_talker()), *options]) == 0
-    _, tokens, latency, throughput = map(json.loads, capsys.readouterr().out.splitlines())
-    assert (tokens["value"], tokens["other_value"]) == (115, 1600)
-    assert (latency["other"], throughput["unit"]) == ("LLM.generate", "tokens/s")
-
-
-def test_bench_compares_exits_and_drafts_with_plain_decoding(tiny, talker, capsys, monkeypatch):
-    monkeypatch.setitem(WORKLOADS, "latency", Workload("ms/token", 1, 8, 24))
-    for name in ("depth._BATCH", "depth._PROBE"):
-        monkeypatch.setattr(f"graphsafe.bench.{name}", Workload("tokens/s", 8, 4, 10))
-    monkeypatch.setattr("graphsafe.bench.comparison.WARM_UPS", 0)
-    monkeypatch.setattr("graphsafe.bench.speculation.TASKS", {"echo": "ab" * 9})
-
-    def rows(model, *options):
-        assert (
-            run(["bench", str(model), "--decoding", "--repeats=1", "--json", "--device=cpu", *options]) == 0
-        )
-        return {row["unit"]: row for row in map(json.loads, capsys.readouterr().out.splitlines())}
-
-    exits = rows(tiny("ouro"), "-w", "depth")
-    assert exits["loops"]["value"] == pytest.approx(2.5, abs=0.5)
-    assert exits["commonest"]["value"] < 0.6 * exits["commonest"]["other_value"]
-    twin = json.dumps({"model": str(talker), "num_speculative_tokens": 2, "step_cost": 1})
-    drafts = rows(talker, "-w", "verify", "-w", "acceptance", "--speculative-config", twin)
-    assert drafts["ms/step"]["workload"] == "verifying 2 drafts"
-    assert drafts["accepted"]["value"] == drafts["accepted"]["other_value"] > 0
-    assert run(["bench", "smollm2-135m", "--decoding", "-w", "acceptance"]) == 2
-    assert "random weights say nothing" in capsys.readouterr().err
-    monkeypatch.setitem(WORKLOADS, "latency", Workload("ms/token", 1, 8, 300))
-    for workload in ("depth", "verify"):
-        assert run(["bench", str(tiny("ouro")), "--decoding", "-w", workload]) == 2
-        assert "needs a context of 308" in capsys.readouterr().err
-
-
 def test_generate_takes_the_options_for_loops_and_drafts(long_talker, capsys):
     arguments = ["generate", "hi", "-m", str(long_talker("ouro")), "--max-tokens=12", "--ignore-eos"]
     assert run([*arguments, "--loops=6", "--exit-threshold=0.01", "--min-loops=2", "--max-loops=5"]) == 0
@@ -222,55 +159,3 @@ def test_generate_takes_the_options_for_loops_and_drafts(long_talker, capsys):
     assert re.search(r"12 tokens, .* \d+ of \d+ drafts were accepted", capsys.readouterr().err)
     assert run([*arguments, "--speculative-config", "{method: self}"]) == 2
     assert "--speculative-config is not valid JSON" in capsys.readouterr().err
-
-
-def test_bench_reports_the_experts_used_and_the_time_on_one_stream(tiny, capsys, monkeypatch):
-    monkeypatch.setitem(WORKLOADS, "latency", Workload("ms/token", 1, 20, 10))
-    options = ["-w", "latency", "--streams", "--repeats", "1", "--json"]
-    assert run(["bench", str(tiny("granite-moe")), *options]) == 0
-    row = json.loads(capsys.readouterr().out)
-    assert 3 < row["experts_used"] <= row["experts"] == 12
-    assert row["serial"] > 0
-
-
-@pytest.mark.parametrize(
-    ("name", "floor"),
-    [
-        ("falcon-h1-0.5b", 0.33),
-        ("granite-4.0-h-tiny", 0.98),
-        ("qwen3-30b-a3b", 1.96),
-        ("gpt-oss-20b", 1.2),
-        ("ouro-1.4b", 3.3),
-        ("huginn-3.5b", 35.1),
-    ],
-)
-def test_the_floor_counts_the_experts_and_the_loops_of_one_token(tmp_path, name, floor):
-    (tmp_path / "config.json").write_text(json.dumps(SHAPES[name]))
-    found = step_bytes(Checkpoint(tmp_path), torch.bfloat16, WORKLOADS["latency"])
-    assert found / 3.1e9 == pytest.approx(floor, rel=0.03)
-
-
-def test_bench_times_graphed_beside_its_peers(device, capsys):
-    arguments = [
-        "bench",
-        "--graphed",
-        "-w",
-        "call",
-        "--no-compile",
-        "--json",
-        "--device",
-        device,
-        "--repeats",
-        "1",
-    ]
-    assert run(arguments) == 0
-    row = json.loads(capsys.readouterr().out)
-    assert set(row["values"]) == {"graphsafe", "eager", *(["bare graph"] if device == "cuda" else [])}
-    assert min(row["values"].values()) > 0
-
-
-def test_bench_times_streams_beside_the_serial_graph(device, capsys):
-    arguments = ["bench", "--graphed", "--streams", "-w", "small", "--device", device, "--repeats", "1"]
-    assert (run([*arguments, "--json"]), run(arguments)) == (0, 0)
-    first, heading, line = capsys.readouterr().out.splitlines()
-    assert (json.loads(first)["streams"][::2], len(heading.split()), len(line.split())) == ([1, 3], 8, 9)

@@ -3,9 +3,13 @@
 from itertools import count, islice, product
 from pathlib import Path
 from string import ascii_lowercase
+from typing import Any
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
+
+from graphsafe.bench.shapes import SHAPES
+from graphsafe.bench.subject import Subject
 
 _SPECIAL = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
 _TEMPLATE = (
@@ -14,7 +18,15 @@ _TEMPLATE = (
 )
 
 
-def save_tokenizer(folder: Path, vocab_size: int) -> None:
+def options_with_tokenizer(subject: Subject) -> dict[str, Any]:
+    """In a folder apart, so that the other workloads do not begin to make text."""
+    options = subject.new_options(subject.name)
+    if subject.name in SHAPES:
+        _save_tokenizer(Path(options["model"]), SHAPES[subject.name]["vocab_size"])
+    return options
+
+
+def _save_tokenizer(folder: Path, vocab_size: int) -> None:
     """It encodes a byte a token. The other tokens are words, which only the model writes."""
     pieces = [*_SPECIAL.values(), *sorted(pre_tokenizers.ByteLevel.alphabet())]
     words = ("Ġ" + "".join(it) for size in count(1) for it in product(ascii_lowercase, repeat=size))

@@ -5,18 +5,20 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, GenerationConfig
 
+from graphsafe.bench.shapes import SHAPES
+from graphsafe.bench.subject import Subject
 from graphsafe.bench.workloads import Generate
-from graphsafe.models.checkpoint import Checkpoint
+from graphsafe.errors import InputError
+from graphsafe.models.looped import Looped
 
 
-def transformers_generate(
-    checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device, *, dummy: bool
-) -> Generate:
-    if dummy:
-        model = random_model(checkpoint.config, dtype, device)
-    else:
-        model = _greedy(AutoModelForCausalLM.from_pretrained(checkpoint.folder, dtype=dtype).to(device))
-    return torch.inference_mode()(generate_with(model))
+def model_of(subject: Subject) -> Any:
+    checkpoint, dtype, device = subject.checkpoint, subject.setup.dtype, subject.setup.device
+    if isinstance(subject.outline.model, Looped):
+        raise InputError(f"transformers runs {subject.name} only with its remote code")
+    if subject.name in SHAPES:
+        return random_model(checkpoint.config, dtype, device)
+    return _greedy(AutoModelForCausalLM.from_pretrained(checkpoint.folder, dtype=dtype).to(device))
 
 
 def random_model(config: Any, dtype: torch.dtype, device: torch.device) -> Any:

@@ -2,137 +2,135 @@
 
 from __future__ import annotations
 
+import random
 import statistics
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import torch
 import transformers
 
-from graphsafe.bench.peer import generate_with, random_model
-from graphsafe.bench.shapes import SHAPES
-from graphsafe.bench.workloads import WORKLOADS, random_prompts
+from graphsafe.bench.catalog import Job
+from graphsafe.bench.peer import generate_with, model_of
+from graphsafe.bench.results import Row
+from graphsafe.bench.subject import Subject
+from graphsafe.bench.timing import in_turns
+from graphsafe.bench.workloads import WORKLOADS
+from graphsafe.errors import InputError
 from graphsafe.hf import accelerate
 from graphsafe.runtime import GraphStats, graphed
 
 Function = Callable[[torch.Tensor], Any]
 _SECONDS_A_RUN, _TRIAL_CALLS = 0.2, 10
 _FIRST_CALLS = 3  # torch.compile's third call is its first replay. Ours is the second.
+_CHURN_CALLS, _CHURN_SHAPES, _CHURN_GRAPHS = 10_000, 500, 16
 
 
-@dataclass
-class Row:
-    workload: str
-    unit: str
-    values: dict[str, float] = field(default_factory=dict)  # By contender.
+@torch.no_grad()
+def call(subject: Subject, job: Job) -> list[Row]:
+    x = torch.randn(1024, device=subject.setup.device)
+    return _compare("x * 2 + 1", lambda x: x * 2 + 1, x, job, compiles=subject.setup.compiles)[:1]
 
 
-class RuntimeSuite:
-    def __init__(self, device: torch.device, dtype: torch.dtype, repeats: int, *, with_compile: bool) -> None:
-        self._device, self._dtype, self._repeats, self._with_compile = device, dtype, repeats, with_compile
+@torch.no_grad()
+def bert(subject: Subject, job: Job) -> list[Row]:
+    with subject.setup.device:
+        model = transformers.BertModel(transformers.BertConfig()).to(subject.setup.dtype).eval()
+        ids = torch.randint(30_000, (1, 64))
+    return _compare("BERT-base", model, ids, job, compiles=subject.setup.compiles)
 
-    def run(self, case: str) -> Iterator[Row]:
-        with torch.no_grad():
-            yield from {"call": self._call, "bert": self._bert, "generate": self._generate}[case]()
 
-    def _call(self) -> list[Row]:
-        x = torch.randn(1024, device=self._device)
-        return self._compare("x * 2 + 1", lambda x: x * 2 + 1, x)[:1]
+@torch.no_grad()
+def generate(subject: Subject, job: Job) -> list[Row]:
+    subject.release()
+    model, workload, each_token, first = model_of(subject), WORKLOADS["latency"], {}, {}
+    length = workload.prompt_tokens + workload.new_tokens
 
-    def _bert(self) -> list[Row]:
-        with self._device:
-            model = transformers.BertModel(transformers.BertConfig()).to(self._dtype).eval()
-        return self._compare("BERT-base", model, torch.randint(30_000, (1, 64), device=self._device))
+    def measure(contender: str, job: Job, **options: Any) -> None:
+        run, started = generate_with(model, **options), time.perf_counter()
+        run(subject.prompts(1, workload.prompt_tokens), workload.new_tokens)
+        first[contender] = time.perf_counter() - started
+        (each_token[contender],) = in_turns(job, partial(workload.measure, run, subject.prompts), warm_ups=0)
 
-    def _compare(self, name: str, function: Function, x: torch.Tensor) -> list[Row]:
-        rows = [
-            Row(f"{name}, back to back", "us"),
-            Row(f"{name}, synchronised", "us"),
-            Row(f"{name}, first 3 calls", "s"),
-        ]
-        expected = _first_tensor(function(x))  # This also loads the device's libraries, for everyone.
-        makers: dict[str, Callable[[], Function]] = {
-            "graphsafe": lambda: graphed(function, strict=True),
-            "eager": lambda: function,
-        }
-        if self._device.type == "cuda":
-            makers["bare graph"] = lambda: _bare_graph(function, x)
-        if self._with_compile:
-            makers["torch.compile"] = lambda: torch.compile(function, mode="reduce-overhead")
-        for contender, make in makers.items():
-            started = time.perf_counter()
-            run = make()
-            for _ in range(_FIRST_CALLS):
-                found = _first_tensor(run(x))
-            wait_for(self._device)
-            rows[2].values[contender] = time.perf_counter() - started
-            if not (found.float() - expected).norm() <= 0.05 * expected.float().norm():
-                raise RuntimeError(f"{contender} gives a wrong result for {name}")
-            for row, waits in zip(rows, (False, True), strict=False):
-                times = (
-                    seconds_a_call(partial(run, x), self._device, waits=waits) for _ in range(self._repeats)
-                )
-                row.values[contender] = statistics.median(times) * 1e6
-        return rows
+    accelerate(model, strict=True)
+    measure("graphsafe", job)
+    _require_replays(model.graphsafe.stats())
+    model.graphsafe.remove()
+    measure("eager", job._replace(repeats=1))
+    if subject.setup.on_gpu:
+        each_token["bare graph"] = _bare_decode_step(model, length, job.repeats) * 1e3
+        if subject.setup.compiles:
+            measure("torch.compile", job, cache_implementation="static", max_cache_len=length)
+    return [_row("generate", "ms/token", each_token), _row("the first generate", "s", first)]
 
-    def _generate(self) -> list[Row]:
-        name, workload = (
-            "llama-3.2-1b" if self._device.type == "cuda" else "smollm2-135m",
-            WORKLOADS["latency"],
-        )
-        config = transformers.AutoConfig.for_model(**SHAPES[name])
-        model = random_model(config, self._dtype, self._device)
-        rows, prompts = (
-            [Row(f"{name} generate", "ms/token"), Row(f"{name} first generate", "s")],
-            random_prompts(config.vocab_size),
-        )
 
-        def measure(contender: str, repeats: int, **options: Any) -> None:
-            generate, started = generate_with(model, **options), time.perf_counter()
-            generate(prompts(1, workload.prompt_tokens), workload.new_tokens)
-            rows[1].values[contender] = time.perf_counter() - started
-            rows[0].values[contender] = statistics.median(
-                workload.measure(generate, prompts) for _ in range(repeats)
-            )
+@torch.no_grad()
+def churn(subject: Subject, job: Job) -> Iterator[Row]:
+    """Whether memory stays flat while far more shapes come than there is room for graphs."""
+    device, draw, marks = subject.setup.device, random.Random(0), []
+    if not subject.setup.on_gpu:
+        raise InputError("churn counts a GPU's memory, so it needs one")
+    subject.release()
+    weight, inputs = torch.randn(64, 64, device=device), torch.randn(_CHURN_SHAPES, 64, device=device)
+    step = graphed(lambda x: (x @ weight).relu(), max_graphs=_CHURN_GRAPHS)
+    for _ in range(5):
+        for _ in range(_CHURN_CALLS // 5):
+            step(inputs[: draw.randint(1, _CHURN_SHAPES)])
+        marks.append(torch.cuda.memory_reserved(device) / 2**20)
+    yield Row("most reserved", "MiB", max(marks), {"least": min(marks)}, {"captures": step.stats().captures})
 
-        accelerate(model, strict=True)
-        measure("graphsafe", self._repeats)
-        _require_replays(model.graphsafe.stats())
-        model.graphsafe.remove()
-        measure("eager", 1)
-        if self._device.type == "cuda":
-            rows[0].values["bare graph"] = (
-                self._bare_decode_step(model, workload.prompt_tokens + workload.new_tokens) * 1e3
-            )
-            if self._with_compile:
-                measure(
-                    "torch.compile",
-                    self._repeats,
-                    cache_implementation="static",
-                    max_cache_len=workload.prompt_tokens + workload.new_tokens,
-                )
-        return rows
 
-    def _bare_decode_step(self, model: Any, length: int) -> float:
-        """The step alone, on a static cache, with none of `generate` round it."""
-        cache, token = (
-            transformers.StaticCache(model.config, length),
-            torch.ones(1, 1, dtype=torch.long, device=self._device),
-        )
-        model(token, past_key_values=cache)
-        replay, times = _bare_graph(lambda token: model(token, past_key_values=cache).logits, token), []
-        for _ in range(self._repeats):
-            cache.reset()
-            wait_for(self._device)
-            started = time.perf_counter()
-            for _ in range(length // 2):
-                replay(token)
-            wait_for(self._device)
-            times.append((time.perf_counter() - started) / (length // 2))
-        return statistics.median(times)
+def _row(figure: str, unit: str, by_contender: dict[str, float]) -> Row:
+    return Row(figure, unit, by_contender.pop("graphsafe"), by_contender)
+
+
+def _compare(name: str, function: Function, x: torch.Tensor, job: Job, *, compiles: bool) -> list[Row]:
+    queued, waited, first = dict[str, float](), dict[str, float](), dict[str, float]()
+    expected = _first_tensor(function(x))  # This also loads the device's libraries, for everyone.
+    makers: dict[str, Callable[[], Function]] = {
+        "graphsafe": lambda: graphed(function, strict=True),
+        "eager": lambda: function,
+    }
+    if x.is_cuda:
+        makers["bare graph"] = lambda: _bare_graph(function, x)
+    if compiles:
+        makers["torch.compile"] = lambda: torch.compile(function, mode="reduce-overhead")
+    for contender, make in makers.items():
+        started = time.perf_counter()
+        run = make()
+        for _ in range(_FIRST_CALLS):
+            found = _first_tensor(run(x))
+        wait_for(x.device)
+        first[contender] = time.perf_counter() - started
+        if not (found.float() - expected).norm() <= 0.05 * expected.float().norm():
+            raise RuntimeError(f"{contender} gives a wrong result for {name}")
+        for values, waits in ((queued, False), (waited, True)):
+            times = (seconds_a_call(partial(run, x), x.device, waits=waits) for _ in range(job.repeats))
+            values[contender] = statistics.median(times) * 1e6
+    return [
+        _row(f"{name}, back to back", "us", queued),
+        _row(f"{name}, synchronised", "us", waited),
+        _row(f"{name}, first 3 calls", "s", first),
+    ]
+
+
+def _bare_decode_step(model: Any, length: int, repeats: int) -> float:
+    """The step alone, on a static cache, with none of `generate` round it."""
+    cache = transformers.StaticCache(model.config, length)
+    token = torch.ones(1, 1, dtype=torch.long, device=model.device)
+    model(token, past_key_values=cache)
+    replay, times = _bare_graph(lambda token: model(token, past_key_values=cache).logits, token), []
+    for _ in range(repeats):
+        cache.reset()
+        wait_for(model.device)
+        started = time.perf_counter()
+        for _ in range(length // 2):
+            replay(token)
+        wait_for(model.device)
+        times.append((time.perf_counter() - started) / (length // 2))
+    return statistics.median(times)
 
 
 def wait_for(device: torch.device) -> None:

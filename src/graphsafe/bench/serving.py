@@ -3,80 +3,91 @@
 from __future__ import annotations
 
 import asyncio
-import statistics
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
 import aiohttp
 
-from graphsafe.bench.comparison import WARM_UPS, Comparison, in_turns
+from graphsafe.bench.catalog import Job
+from graphsafe.bench.generation import generate_exactly
+from graphsafe.bench.made_up_tokenizer import options_with_tokenizer
+from graphsafe.bench.results import Row
 from graphsafe.bench.server_process import client_for, read_events, running_server
-from graphsafe.bench.soak import Report, soak
-from graphsafe.bench.suite import generate_greedily
-from graphsafe.bench.workloads import WORKLOADS, Prompts, random_prompts
+from graphsafe.bench.soak import soak
+from graphsafe.bench.subject import Subject
+from graphsafe.bench.timing import in_turns
+from graphsafe.bench.workloads import WORKLOADS
 from graphsafe.engine.llm import LLM
 from graphsafe.engine.params import SamplingParams
 from graphsafe.errors import InputError
-from graphsafe.models.checkpoint import Checkpoint
 
 _BRANCHES, _CONTEXT_TOKENS, _BRANCH_TOKENS = 16, 2000, 64
 
 
-def measure(cases: Sequence[str], options: dict[str, Any], repeats: int) -> Iterator[Comparison | Report]:
-    vocab_size = Checkpoint(options["model"]).config.vocab_size
-    if "branches" in cases:
-        yield from _branches(options, random_prompts(vocab_size), repeats)
-    if "http" in cases or "soak" in cases:
-        with running_server(options) as address:
-            if "soak" in cases:  # First, since it reports the server's counters.
-                yield (report := asyncio.run(soak(address, vocab_size)))
-                if report.failures:
-                    raise InputError(f"{len(report.failures)} requests of the soak failed")
-            if "http" in cases:
-                yield from _over_http(address, options, random_prompts(vocab_size), repeats)
-
-
-def _branches(options: dict[str, Any], prompts: Prompts, repeats: int) -> Iterator[Comparison]:
+def branches(subject: Subject, job: Job) -> Iterator[Row]:
     params = SamplingParams(n=_BRANCHES, max_tokens=_BRANCH_TOKENS, temperature=1, ignore_eos=True)
 
-    async def milliseconds(llm: LLM) -> float:
-        context = llm.context(prompts(1, _CONTEXT_TOKENS)[0])
-        started = time.perf_counter()
-        await context.generate(params)
-        return (time.perf_counter() - started) * 1e3
+    def run(llm: LLM) -> tuple[float, int]:
+        computed = [llm.stats().prefill_tokens]
 
-    def run(*, shares: bool) -> tuple[float, int]:
-        with LLM(**options, enable_prefix_caching=shares) as llm:
-            runs = [asyncio.run(milliseconds(llm)) for _ in range(WARM_UPS + repeats)]
-            return statistics.median(runs[WARM_UPS:]), llm.stats().prefill_tokens // len(runs)
+        async def milliseconds() -> float:
+            context = llm.context(subject.prompts(1, _CONTEXT_TOKENS)[0])
+            started = time.perf_counter()
+            await context.generate(params)
+            seconds = time.perf_counter() - started
+            computed.append(llm.stats().prefill_tokens)
+            return seconds * 1e3
 
-    shared, apart = run(shares=True), run(shares=False)
-    yield Comparison("branches", "ms", shared[0], "sharing off", apart[0])
-    yield Comparison("branches", "prompt tokens", shared[1], "sharing off", apart[1])
+        (value,) = in_turns(job, lambda: asyncio.run(milliseconds()))
+        return value, computed[-1] - computed[-2]
+
+    shared, apart = run(subject.engine()), run(subject.engine(enable_prefix_caching=False))
+    yield Row("branches", "ms", shared[0], {"sharing off": apart[0]})
+    yield Row("branches", "prompt tokens", shared[1], {"sharing off": apart[1]})
 
 
-def _over_http(address: str, options: dict[str, Any], prompts: Prompts, repeats: int) -> Iterator[Comparison]:
+def soak_server(subject: Subject, job: Job) -> Iterator[Row]:
+    address, _ = _server(subject)
+    report = asyncio.run(soak(address, subject.checkpoint.config.vocab_size))
+    yield Row("soak", "failures", len(report.failures), notes=asdict(report))
+    if report.failures:
+        raise InputError(f"{len(report.failures)} requests of the soak failed")
+
+
+def over_http(subject: Subject, job: Job) -> Iterator[Row]:
     """Both engines are loaded at once, and take turns."""
+    address, options = _server(subject)
 
     async def connect() -> aiohttp.ClientSession:
         return client_for(address)
 
     with LLM(**options) as llm, asyncio.Runner() as runner:
         client = runner.run(connect())
+        ways = (lambda *work: runner.run(_stream_all(client, *work))), partial(generate_exactly, llm)
         try:
             for name in ("latency", "throughput"):
+                workload = WORKLOADS[name]
                 served, direct = in_turns(
-                    repeats,
-                    partial(
-                        WORKLOADS[name].measure, lambda *job: runner.run(_stream_all(client, *job)), prompts
-                    ),
-                    partial(WORKLOADS[name].measure, partial(generate_greedily, llm), prompts),
+                    job, *(partial(workload.measure, it, subject.prompts) for it in ways)
                 )
-                yield Comparison(f"streamed {name}", WORKLOADS[name].unit, served, "LLM.generate", direct)
+                yield Row(f"streamed {name}", workload.unit, served, {"LLM.generate": direct})
         finally:
             runner.run(client.close())
+
+
+def _server(subject: Subject) -> tuple[str, dict[str, Any]]:
+    """Its address, and the options that it was started with."""
+
+    @contextmanager
+    def start() -> Iterator[tuple[str, dict[str, Any]]]:
+        with running_server(options := options_with_tokenizer(subject)) as address:
+            yield address, options
+
+    return subject.hold("server", start)
 
 
 async def _stream_all(client: aiohttp.ClientSession, prompts: list[list[int]], new_tokens: int) -> None:

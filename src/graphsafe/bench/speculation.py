@@ -1,17 +1,21 @@
 """What a step with drafts costs, which any weights show, and how many drafts stand, which needs real ones."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from graphsafe.bench.comparison import Comparison, in_turns
-from graphsafe.bench.suite import generate_greedily
-from graphsafe.bench.workloads import WORKLOADS, random_prompts
+from graphsafe.bench.catalog import Job
+from graphsafe.bench.generation import generate_exactly
+from graphsafe.bench.results import Row
+from graphsafe.bench.shapes import SHAPES
+from graphsafe.bench.subject import Subject
+from graphsafe.bench.timing import in_turns
+from graphsafe.bench.workloads import WORKLOADS
 from graphsafe.engine.llm import LLM
 from graphsafe.engine.params import SamplingParams
+from graphsafe.engine.speculative_config import SpeculativeConfig
 from graphsafe.errors import InputError
-from graphsafe.models.checkpoint import Checkpoint
 
 _PASSAGE = (
     "The ferry leaves the north pier at seven each morning, unless fog hides the channel markers. Passengers "
@@ -34,44 +38,50 @@ TASKS = {
     "writing": "Write a short story about a ferry in the fog.",
 }
 _ANSWER_TOKENS = 96
+_DRAFTS = {"method": "ngram", "num_speculative_tokens": 4}
 
 
-def step_costs(options: dict[str, Any], config: Mapping[str, Any], repeats: int) -> Iterator[Comparison]:
+def step_costs(subject: Subject, job: Job) -> Iterator[Row]:
     """In the latency workload, without backing off. A step of a looped model counts until a token is due."""
-    workload, prompts = WORKLOADS["latency"], random_prompts(Checkpoint(options["model"]).config.vocab_size)
+    workload, config, plain = WORKLOADS["latency"], _config(subject), subject.engine()
+    workload.require_context("verify", plain.max_model_len)
 
     def milliseconds(llm: LLM) -> float:
         accepted = llm.stats().accepted_tokens
-        each_token = workload.measure(partial(generate_greedily, llm), prompts)
+        each_token = workload.measure(partial(generate_exactly, llm), subject.prompts)
         tokens = workload.new_tokens - 1
         return each_token * tokens / (tokens - (llm.stats().accepted_tokens - accepted))
 
-    with LLM(**options, speculative_config={**config, "step_cost": 0}) as drafting, LLM(**options) as plain:
-        workload.require_context("verify", plain.max_model_len)
-        ours, theirs = in_turns(repeats, partial(milliseconds, drafting), partial(milliseconds, plain))
-    yield Comparison(
-        f"verifying {config['num_speculative_tokens']} drafts", "ms/step", ours, "no drafts", theirs
-    )
+    with LLM(**subject.options, speculative_config={**config, "step_cost": 0}) as drafting:
+        ours, theirs = in_turns(job, partial(milliseconds, drafting), partial(milliseconds, plain))
+    yield Row(f"verifying {config['num_speculative_tokens']} drafts", "ms/step", ours, {"no drafts": theirs})
 
 
-def acceptance(options: dict[str, Any], config: Mapping[str, Any], repeats: int) -> Iterator[Comparison]:
-    if options.get("load_format") == "dummy":
+def acceptance(subject: Subject, job: Job) -> Iterator[Row]:
+    if subject.name in SHAPES:
         raise InputError("random weights say nothing about acceptance; name a real model")
     params = SamplingParams(temperature=0, max_tokens=_ANSWER_TOKENS)
+    config, plain = _config(subject), subject.engine()
+    last_run: dict[LLM, dict[str, int]] = {}
 
     def milliseconds(llm: LLM, text: str) -> float:
-        started = time.perf_counter()
+        before, started = llm.stats(), time.perf_counter()
         (result,) = llm.chat([{"role": "user", "content": text}], params, use_tqdm=False)
-        return (time.perf_counter() - started) * 1e3 / len(result.outputs[0].token_ids)
+        seconds, after = time.perf_counter() - started, llm.stats()
+        last_run[llm] = {
+            "accepted": after.accepted_tokens - before.accepted_tokens,
+            "drafted": after.drafted_tokens - before.drafted_tokens,
+        }
+        return seconds * 1e3 / len(result.outputs[0].token_ids)
 
-    with LLM(**options, speculative_config=config) as drafting, LLM(**options) as plain:
+    with LLM(**subject.options, speculative_config=config) as drafting:
         for task, text in TASKS.items():
-            ours, theirs = in_turns(repeats, *(partial(milliseconds, it, text) for it in (drafting, plain)))
-            before = drafting.stats()
-            milliseconds(drafting, text)
-            after = drafting.stats()
-            yield Comparison(task, "ms/token", ours, "no drafts", theirs)
-            if drafted := after.drafted_tokens - before.drafted_tokens:
-                yield Comparison(
-                    task, "accepted", after.accepted_tokens - before.accepted_tokens, "drafted", drafted
-                )
+            ours, theirs = in_turns(job, *(partial(milliseconds, it, text) for it in (drafting, plain)))
+            yield Row(task, "ms/token", ours, {"no drafts": theirs}, last_run[drafting])
+
+
+def _config(subject: Subject) -> dict[str, Any]:
+    config = _DRAFTS if subject.setup.drafts is None else subject.setup.drafts
+    if (model := SpeculativeConfig(config).model) in SHAPES:
+        return {**config, "model": subject.new_options(str(model))["model"]}
+    return config

@@ -3,37 +3,30 @@
 from __future__ import annotations
 
 import importlib.util
-import statistics
+import logging
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 import transformers
 
+from graphsafe.bench.catalog import PROGRAMS, Job
 from graphsafe.bench.peer import random_model
+from graphsafe.bench.results import Row
 from graphsafe.bench.runtime import seconds_a_call, wait_for
 from graphsafe.bench.shapes import SHAPES
-from graphsafe.runtime import graphed
+from graphsafe.bench.subject import Subject
+from graphsafe.bench.timing import in_turns
+from graphsafe.errors import require_choice
+from graphsafe.runtime import GraphStats, graphed
 
-CONTENDERS: tuple[int | str, ...] = (1, "auto", 4)
+_CONTENDERS: tuple[int | str, ...] = (1, "auto", 4)
 _SETTLING_CALLS = 32  # Enough for "auto" to decide.
 _CACHE_TOKENS = 384
 _WHISPER_BASE = {"d_model": 512, "encoder_layers": 6, "decoder_layers": 6, "encoder_ffn_dim": 2048}
 _WHISPER_BASE |= {"decoder_ffn_dim": 2048, "encoder_attention_heads": 8, "decoder_attention_heads": 8}
-
-
-@dataclass(frozen=True)
-class Comparison:
-    """Each list follows CONTENDERS."""
-
-    workload: str
-    unit: str
-    values: list[float]
-    graph_bytes: list[int]
-    streams: list[int]
 
 
 class Program(NamedTuple):
@@ -122,21 +115,15 @@ def _with_live_activations(model: torch.nn.Module) -> torch.nn.Module:
     return model
 
 
-def unavailable(case: str) -> str | None:
-    needs_it = case == "inception" and importlib.util.find_spec("torchvision") is None
-    return "inception needs torchvision, which is not installed" if needs_it else None
-
-
-def compare(case: str, device: torch.device, dtype: torch.dtype, repeats: int) -> Iterator[Comparison]:
-    with torch.no_grad():
-        if case == "planning":
-            yield from (_planning(operations, device, repeats) for operations in (2_000, 20_000))
-        else:
-            yield _calls(case, Programs(device, dtype).maker(case)(), device, repeats)
-
-
-def _calls(name: str, program: Program, device: torch.device, repeats: int) -> Comparison:
-    steps, x = [graphed(program.function, streams=it, strict=True) for it in CONTENDERS], program.new_input()
+@torch.no_grad()
+def calls(subject: Subject, job: Job) -> Iterator[Row]:
+    name, device = require_choice("the model for streams", subject.name, PROGRAMS), subject.setup.device
+    if name == "inception" and importlib.util.find_spec("torchvision") is None:
+        logging.getLogger("graphsafe").warning("inception needs torchvision, which is not installed")
+        return
+    subject.release()
+    program = Programs(device, subject.setup.dtype).maker(name)()
+    steps, x = [graphed(program.function, streams=it, strict=True) for it in _CONTENDERS], program.new_input()
     results = []
     for step in steps:
         program.rewind()
@@ -151,13 +138,17 @@ def _calls(name: str, program: Program, device: torch.device, repeats: int) -> C
         program.rewind()
         return seconds_a_call(partial(step, x), device, most_calls=program.most_calls) * 1e6
 
-    rounds = [[*map(timed, steps)] for _ in range(repeats)]  # In turns, so that a drift favours none.
-    stats = [step.stats() for step in steps]
-    times = [*map(statistics.median, zip(*rounds, strict=True))]
-    return Comparison(name, "us", times, [it.bytes for it in stats], [it.streams for it in stats])
+    times = in_turns(job, *(partial(timed, step) for step in steps), warm_ups=0)
+    yield _row("a call", "us", times, [step.stats() for step in steps])
 
 
-def _planning(operations: int, device: torch.device, repeats: int) -> Comparison:
+@torch.no_grad()
+def planning(subject: Subject, job: Job) -> Iterator[Row]:
+    for operations in (2_000, 20_000):
+        yield _planning(operations, subject.setup.device, job)
+
+
+def _planning(operations: int, device: torch.device, job: Job) -> Row:
     """The call that captures. All that it takes beyond the serial one is the price of planning."""
     weights = [torch.rand(64, device=device) for _ in range(operations // 5)]
 
@@ -168,17 +159,26 @@ def _planning(operations: int, device: torch.device, repeats: int) -> Comparison
             kept.append(x)
         return kept
 
-    def capture(streams: int | str) -> tuple[float, int, int]:
+    stats: dict[int | str, GraphStats] = {}
+
+    def capture(streams: int | str) -> float:
         step, x = graphed(diamonds, streams=streams, strict=True), torch.randn(64, device=device)
         step(x)
         started = time.perf_counter()
         step(x)
         wait_for(device)
-        return time.perf_counter() - started, step.stats().bytes, step.stats().streams
+        seconds, stats[streams] = time.perf_counter() - started, step.stats()
+        return seconds
 
     # The first capture of a burst collects garbage, so it must not be one that is timed.
     graphed(torch.neg).prepare([torch.ones(1, device=device)])
-    rounds = [[*map(capture, CONTENDERS)] for _ in range(repeats)]
-    times = [statistics.median(it[0] for it in runs) for runs in zip(*rounds, strict=True)]
-    _, nbytes, streams = zip(*rounds[0], strict=True)
-    return Comparison(f"capture of {operations:,} operations", "s", times, [*nbytes], [*streams])
+    times = in_turns(job, *(partial(capture, it) for it in _CONTENDERS), warm_ups=0)
+    return _row(f"capturing {operations:,} operations", "s", times, [*stats.values()])
+
+
+def _row(figure: str, unit: str, times: list[float], stats: list[GraphStats]) -> Row:
+    """The serial graph comes first, so that each ratio is a gain."""
+    against = {f"streams={streams}": it for streams, it in zip(_CONTENDERS[1:], times[1:], strict=True)}
+    memory = max(it.bytes for it in stats) / max(stats[0].bytes, 1)
+    notes = {"streams": [it.streams for it in stats], "memory_ratio": memory}
+    return Row(f"{figure}, streams=1", unit, times[0], against, notes)
