@@ -34,8 +34,13 @@ class Sharing:
 
     def follow(self, sequence: Sequence, match: Match) -> int:
         """If a running prompt is about to compute more of this one than the cache has, wait for that."""
-        least = match.length + _WORTH_SHARING
-        for leader, prompt in self._prompts.items():
+        if (least := match.length + _WORTH_SHARING) > sequence.reusable:
+            return 0
+        # Each of a step's prompts meets all before it, so one token rules most of them out cheaply.
+        last, token = least - 1, sequence.token_ids[least - 1]
+        alike = [it for it in self._prompts if len(it.token_ids) > last and it.token_ids[last] == token]
+        for leader in alike:
+            prompt = self._prompts[leader]
             if not (common := _common_length(sequence, leader, least)):
                 continue
             # Keys and values stay where they were written, but a recurrence overwrites its state.
