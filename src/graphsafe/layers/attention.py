@@ -21,6 +21,7 @@ class Attention(Branch):
     qkv: Linear
     out: Linear
     plane: KVPlane | LoopPlanes
+    rope: str | None  # Its key in `Batch.turns`.
     query_norm: RMSNorm | None = None
     key_norm: RMSNorm | None = None
     window: int | None = None
@@ -41,7 +42,7 @@ class Attention(Branch):
             self.qkv(stream, batch.deterministic),
             batch.state[self.plane],
             *rows,
-            batch.turns,
+            batch.turns[self.rope] if self.rope else None,
             gains[0],
             gains[1],
             self.sinks,

@@ -13,17 +13,8 @@ from graphsafe.layers.host import download
 from graphsafe.runtime import eager
 
 _BY_TOKEN = (
-    "token_ids",
-    "positions",
-    "slots",
-    "spans",
-    "owners",
-    "row_starts",
-    "last_tokens",
-    "turns",
-    "cells",
-    "depths",
-)
+    "token_ids", "positions", "slots", "spans", "owners", "row_starts", "last_tokens", "cells", "depths",
+)  # fmt: skip
 _BY_SLOT = "page_table", "exits"
 _PLAIN = "decode", "piecewise", "longest_row", "short", "deterministic"
 
@@ -58,12 +49,17 @@ class Away:
         sent = {name: it for name in _BY_TOKEN if (it := getattr(batch, name)) is not None}
         sent |= {name: getattr(batch, name).index_select(0, slots) for name in self._tables}
         plain = {name: getattr(batch, name) for name in _PLAIN}
-        self._visit(plain, tuple(sent), stream, slots, *sent.values())
+        self._visit(
+            plain, tuple(sent), tuple(batch.turns), stream, slots, *sent.values(), *batch.turns.values()
+        )
 
     @eager(borrow=True)
-    def _visit(self, plain: dict[str, Any], names: Sequence[str], *tensors: Tensor) -> None:
+    def _visit(
+        self, plain: dict[str, Any], names: Sequence[str], ropes: Sequence[str], *tensors: Tensor
+    ) -> None:
         stream, slots, *rest = self._bring(tensors)
-        sent = dict(zip(names, rest, strict=True))
+        sent: dict[str, Any] = dict(zip(names, rest[: len(names)], strict=True))
+        sent["turns"] = dict(zip(ropes, rest[len(names) :], strict=True))
         if stream.is_cpu and not sent["row_starts"][-1]:  # Rehearsals are all padding, and a CPU is slow.
             return
         for name, table in self._tables.items():

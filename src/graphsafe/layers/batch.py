@@ -1,7 +1,7 @@
 """The explicit input of a step."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
@@ -27,7 +27,7 @@ class Batch:
     page_table: Tensor
     state: Mapping[StateSpec, Tensor]
     piecewise: bool = False  # Attention runs eagerly, between graphs of the rest.
-    turns: Tensor | None = None  # From `Rope.turns`, if the model has one.
+    turns: Mapping[str, Tensor] = field(default_factory=dict)  # From `Ropes.turns`.
     longest_row: int = 0  # A promise that no row has more tokens; 0 for none.
     short: bool = False  # A hint that no row has a long context. Results are right either way.
     deterministic: bool = False  # No token's result may depend on how the step was made up.

@@ -1,5 +1,6 @@
 """Rotary position embeddings. A step computes the angles of its own tokens, so there is no table."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
@@ -7,6 +8,8 @@ from torch import Tensor
 
 from graphsafe.cache.state import Variants
 from graphsafe.layers.batch import Batch
+
+ONLY_ROPE = "only"  # The name of the one that most models have.
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,10 +22,7 @@ class Rope:
         return Variants()
 
     def turns(self, batch: Batch) -> Tensor:
-        """[tokens, head_width / 2, 2]: cosines and sines.
-
-        Attention reads them early, so compute them before an ordinary launch such as the embedding.
-        """
+        """[tokens, head_width / 2, 2]: cosines and sines."""
         angles = batch.positions[:, None] * self._frequencies(batch.spans[:, None])
         return torch.view_as_real(torch.polar(self.magnitude, angles))
 
@@ -60,3 +60,21 @@ class DynamicRope(Rope):
         growth = 1 + self.factor * (spans - self.trained_length).clamp(min=0).float() / self.trained_length
         pairs = len(self.frequencies)
         return self.frequencies * growth ** (torch.arange(pairs, device=spans.device).float() / (1 - pairs))
+
+
+@dataclass(frozen=True, eq=False)
+class Ropes:
+    """All that a model has, by the names that its attention blocks know them by."""
+
+    named: Mapping[str, Rope]
+
+    @property
+    def variants(self) -> Variants:
+        each = {it.variants for it in self.named.values()} - {Variants()}
+        if len(each) > 1:
+            return Variants(min(it.trained_length or 0 for it in each), longer_are_alike=False)
+        return next(iter(each), Variants())
+
+    def turns(self, batch: Batch) -> dict[str, Tensor]:
+        """Attention reads them early, so compute them before an ordinary launch such as the embedding."""
+        return {name: it.turns(batch) for name, it in self.named.items()}

@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
 
 from torch import Tensor
 
 from graphsafe.cache.state import StateSpec
 from graphsafe.kernels.norms import add_and_norm
 from graphsafe.layers.batch import Batch
-from graphsafe.layers.block import Branch
+from graphsafe.layers.block import Block, Branch
 from graphsafe.layers.linear import RMSNorm
 
 
@@ -38,3 +40,9 @@ class Sandwiches:
             result = own.branch.out(own.branch.inner(x, batch), batch.deterministic)
             gains = own.after.gain, following.before.gain
             x = add_and_norm(stream, result, *gains, own.after.eps, own.norms_sum)
+
+
+def joined(blocks: Sequence[Any]) -> list[Block]:
+    """Each run of sandwiches among them becomes one block."""
+    runs = groupby(blocks, lambda it: isinstance(it, Sandwich))
+    return [it for joins, run in runs for it in ([Sandwiches([*run])] if joins else run)]

@@ -9,7 +9,7 @@ from torch import Tensor
 from graphsafe.cache.state import StateSpec, Variants
 from graphsafe.layers.batch import Batch
 from graphsafe.layers.block import Block, add_all, state_of
-from graphsafe.layers.rope import Rope
+from graphsafe.layers.rope import Ropes
 from graphsafe.layers.vocabulary import Vocabulary
 
 
@@ -17,7 +17,7 @@ from graphsafe.layers.vocabulary import Vocabulary
 class Decoder:
     vocabulary: Vocabulary
     blocks: Sequence[Block]
-    rope: Rope | None
+    rope: Ropes
     context_length: int
     expert_loads: Sequence[Tensor] = ()
     embedding_factor: float = 1.0  # Not folded into the weights, which the head may share.
@@ -33,11 +33,10 @@ class Decoder:
 
     @property
     def variants(self) -> Variants:
-        return self.rope.variants if self.rope else Variants()
+        return self.rope.variants
 
     def forward(self, batch: Batch) -> Tensor:
-        if self.rope:
-            batch = replace(batch, turns=self.rope.turns(batch))
+        batch = replace(batch, turns=self.rope.turns(batch))
         stream = self.vocabulary.embed(batch.token_ids)
         if self.wide_stream:
             stream = stream.to(torch.float32)

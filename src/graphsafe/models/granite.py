@@ -38,6 +38,7 @@ def granite(config: Any, weights: Weights) -> Decoder:
                 norm,
                 qkv_bias=bias,
                 out_bias=bias,
+                rope=config.position_embedding_type == "rope",
                 key_factor=key_factor,
                 out_factor=residual,
             )
@@ -69,7 +70,6 @@ def granite(config: Any, weights: Weights) -> Decoder:
     kinds = settings.layer_kinds_of(config, "linear_attention", "full_attention")
     return parts.decoder(
         parts.layers(lambda index, layer: [mixer(layer, kinds[index]), feed_forward(layer)]),
-        rotary=config.position_embedding_type == "rope",
         embedding_factor=settings.number_of(config, "embedding_multiplier"),
         logit_factor=1 / logits_scaling,
     )

@@ -7,10 +7,11 @@ from graphsafe.cache.state import Latents
 from graphsafe.layers.attention import Attention
 from graphsafe.layers.block import MLP
 from graphsafe.layers.linear import Linear
+from graphsafe.layers.rope import ONLY_ROPE
 from graphsafe.layers.sandwich import Sandwich
 from graphsafe.models.looped import Looped
 from graphsafe.models.parts import Parts
-from graphsafe.models.rope import rope_of
+from graphsafe.models.rope import ropes_of
 from graphsafe.models.settings import head_width_of
 from graphsafe.models.weights import Weights
 
@@ -19,14 +20,9 @@ _STAGES = "prelude", "core_block", "coda"
 
 def huginn(config: Any, weights: Weights) -> Looped:
     parts, hidden = Parts(config, weights), config.hidden_size
-    rope, context_length = rope_of(config, head_width_of(config), weights.device)
+    rope, context_length = ropes_of(config, weights.device)
     prelude, core, coda = (
-        parts.layers(
-            partial(_layer, parts, looped=stage == "core_block"),
-            f"transformer.{stage}",
-            count,
-            sandwiches=True,
-        )
+        parts.layers(partial(_layer, parts, looped=stage == "core_block"), f"transformer.{stage}", count)
         for stage, count in zip(_STAGES, config.stages, strict=True)
     )
     last_norm = parts.norm("transformer.ln_f")
@@ -73,4 +69,5 @@ def _attention(parts: Parts, at: str, *, looped: bool) -> Attention:
     if parts.config.qk_bias:
         bias = weights.empty(len(qkv)).zero_()
         weights.place(f"{at}.attn.qk_bias", bias[: 2 * int(own)].view(-1, 2, pairs).mT, (2, 1, heads, width))
-    return Attention(Linear(qkv, bias), Linear(out, ranks=weights.ranks), parts.plane(heads, looped=looped))
+    plane = parts.plane(heads, looped=looped)
+    return Attention(Linear(qkv, bias), Linear(out, ranks=weights.ranks), plane, ONLY_ROPE)

@@ -12,7 +12,7 @@ from graphsafe.layers.batch import Batch
 from graphsafe.layers.block import Block, add_all, state_of
 from graphsafe.layers.linear import Linear, RMSNorm
 from graphsafe.layers.random_start import random_start
-from graphsafe.layers.rope import Rope
+from graphsafe.layers.rope import Ropes
 from graphsafe.layers.vocabulary import Vocabulary
 
 
@@ -25,7 +25,7 @@ class Looped:
 
     vocabulary: Vocabulary
     core: Sequence[Block]
-    rope: Rope
+    rope: Ropes
     context_length: int
     latents: Latents
     loops: int

@@ -33,7 +33,7 @@ def mamba2(config: Any, weights: Weights) -> Decoder:
     )
     embedding = "backbone.embedding" if weights.has("backbone.embedding.weight") else "backbone.embeddings"
     return parts.decoder(
-        blocks, embedding=embedding, norm="backbone.norm_f", rotary=False, wide_stream=config.residual_in_fp32
+        blocks, embedding=embedding, norm="backbone.norm_f", wide_stream=config.residual_in_fp32
     )
 
 

@@ -42,7 +42,7 @@ class Opt:
             own = heads * head_width_of(config)
             qkv = weights.linear({f"{at}.self_attn.{name}_proj": own for name in "qkv"}, hidden, biased)
             out = parts.out(f"{at}.self_attn.out_proj", own, biased)
-            attention = Attention(Linear(*qkv, before[0]), out, parts.plane(heads))
+            attention = Attention(Linear(*qkv, before[0]), out, parts.plane(heads), rope=None)
             up = Linear(*weights.linear({f"{at}.fc1": inner}, hidden, biased), before[1], activation)
             mlp = MLP(up, parts.out(f"{at}.fc2", inner, biased))
             if norms_first:

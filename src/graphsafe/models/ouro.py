@@ -7,8 +7,7 @@ from graphsafe.layers.linear import Linear
 from graphsafe.layers.sandwich import Sandwich
 from graphsafe.models.looped import Looped
 from graphsafe.models.parts import Parts
-from graphsafe.models.rope import rope_of
-from graphsafe.models.settings import head_width_of
+from graphsafe.models.rope import ropes_of
 from graphsafe.models.weights import Weights
 
 # Random attention averages its context. At full gain, every token of a sequence would exit at one depth.
@@ -33,8 +32,8 @@ def ouro(config: Any, weights: Weights) -> Looped:
 
     return Looped(
         parts.vocabulary("model.embed_tokens", None),
-        parts.layers(layer, sandwiches=True),
-        *rope_of(config, head_width_of(config), weights.device),
+        parts.layers(layer),
+        *ropes_of(config, weights.device),
         Latents(parts.hidden, weights.dtype),
         config.loops,
         config.shared_plane,

@@ -21,17 +21,17 @@ from graphsafe.layers.block import MLP, Block
 from graphsafe.layers.experts import Experts, HostExperts
 from graphsafe.layers.linear import LayerNorm, Linear, RMSNorm
 from graphsafe.layers.mamba import Mamba, MambaSettings
-from graphsafe.layers.sandwich import Sandwiches
+from graphsafe.layers.rope import ONLY_ROPE
+from graphsafe.layers.sandwich import joined
 from graphsafe.layers.vocabulary import Vocabulary
 from graphsafe.models.decoder import Decoder
 from graphsafe.models.layout import Share, Size
-from graphsafe.models.rope import rope_of
+from graphsafe.models.rope import ropes_of
 from graphsafe.models.settings import activation_of, head_width_of, number_of, size_of
 from graphsafe.models.weights import Weights
 
 _MAX_TOP_K = 64
 _ALIGNED_CHANNELS = 16  # Rows of a multiple of this are read fastest.
-_ENDLESS_CONTEXT = 1 << 20  # For a model that has no positions.
 
 
 class Parts:
@@ -39,15 +39,11 @@ class Parts:
         self.config, self.weights, self.hidden = config, weights, config.hidden_size
         self._eps = number_of(config, eps, least=0) if eps else 0.0
         self._expert_loads: list[Tensor] = []
+        self._ropes: dict[str, None] = {}
         self._layers_begun = 0
 
     def layers(
-        self,
-        layer: Callable[[int, str], Sequence[Any]],
-        root: str = "model.layers",
-        count: int | None = None,
-        *,
-        sandwiches: bool = False,
+        self, layer: Callable[[int, str], Sequence[Any]], root: str = "model.layers", count: int | None = None
     ) -> list[Block]:
         """The next layers, each on its device. `layer` makes one's blocks, from its index and its name."""
         layout, first, blocks = self.weights.layout, self._layers_begun, list[Block]()
@@ -60,7 +56,7 @@ class Parts:
                 for index in run:
                     self._layers_begun += 1
                     own += layer(index, f"{root}.{index}")
-            own = [Sandwiches(own)] if sandwiches else own
+            own = joined(own)
             if device != layout.device:
                 own = [Away(own, device)]
                 self.weights.away += own
@@ -105,11 +101,13 @@ class Parts:
         head_norms: bool = False,
         sinks: bool = False,
         window: int | None = None,
+        rope: bool | str = True,
         in_factor: float = 1.0,
         key_factor: float = 1.0,
         out_factor: float = 1.0,
         looped: bool = False,
     ) -> Attention:
+        """`rope` says whether to turn heads, or names the layer type whose RoPE does."""
         heads = self.heads()
         kv_heads = self.weights.share(
             "key-value heads", size_of(self.config, "num_key_value_heads"), may_repeat=True
@@ -122,10 +120,13 @@ class Parts:
         sizes = {f"{at}.{name}_proj": (heads if name == "q" else kv_heads) * width for name in "qkv"}
         qkv = Linear(*self.weights.linear(sizes, self.hidden, qkv_bias), norm)
         self._scale_parts(qkv, list(sizes.values()), (1.0, key_factor, 1.0), in_factor)
+        if rope_name := ONLY_ROPE if rope is True else rope or None:
+            self._ropes[rope_name] = None
         return Attention(
             qkv,
             self.out(f"{at}.o_proj", heads * width, out_bias, out_factor),
             self.plane(kv_heads, looped=looped),
+            rope_name,
             self.norm(f"{at}.q_norm", width) if head_norms else None,
             self.norm(f"{at}.k_norm", width) if head_norms else None,
             window,
@@ -224,14 +225,11 @@ class Parts:
         *,
         embedding: str = "model.embed_tokens",
         norm: str = "model.norm",
-        rotary: bool = True,
         logit_factor: float = 1.0,
         **options: Any,
     ) -> Decoder:
         config, weights, last_norm = self.config, self.weights, self.norm(norm)
-        rope, length = None, getattr(config, "max_position_embeddings", None) or _ENDLESS_CONTEXT
-        if rotary:
-            rope, length = rope_of(config, head_width_of(config), weights.device)
+        rope, length = ropes_of(config, weights.device, self._ropes)
         weights.scale(last_norm.gain, logit_factor)
         return Decoder(
             self.vocabulary(embedding, last_norm), blocks, rope, length, self._expert_loads, **options
