@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from graphsafe.engine.llm import LLM
     from graphsafe.engine.params import SamplingParams, StructuredOutputsParams
     from graphsafe.hf import accelerate
+    from graphsafe.models.families import register_model
     from graphsafe.runtime import Bucket, declare_operator, eager, graphed
 
 __all__ = [
@@ -24,6 +25,7 @@ __all__ = [
     "declare_operator",
     "eager",
     "graphed",
+    "register_model",
 ]
 
 # Loaded on first use: `graphed` must not pay for transformers, nor `--help` for torch.
@@ -33,6 +35,7 @@ _HOMES = {
     "declare_operator": "graphsafe.runtime",
     "Bucket": "graphsafe.runtime",
     "accelerate": "graphsafe.hf",
+    "register_model": "graphsafe.models.families",
     "LLM": "graphsafe.engine.llm",
     "SamplingParams": "graphsafe.engine.params",
     "StructuredOutputsParams": "graphsafe.engine.params",

@@ -22,6 +22,14 @@ _SIZES |= {"max_position_embeddings": 256, "bos_token_id": 1, "eos_token_id": 2,
 _GATED = {"intermediate_size": 160, "num_key_value_heads": 2, "rms_norm_eps": 1e-3}
 _ORIGINAL = {"original_max_position_embeddings": 32}
 _HALF_WINDOWED = {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}
+_GEMMA3 = {
+    "head_dim": 32, "query_pre_attn_scalar": 21, "sliding_window": 20, "num_hidden_layers": 3,
+    "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
+        "full_attention": {"rope_type": "linear", "rope_theta": 500.0, "factor": 8.0},
+    },
+}  # fmt: skip
 
 
 def _rope(kind, **settings):
@@ -46,6 +54,7 @@ VARIANTS = {
     "mistral": ("mistral", {"sliding_window": 20}),
     "qwen2": ("qwen2", _HALF_WINDOWED),
     "qwen3": ("qwen3", {"head_dim": 32, "tie_word_embeddings": True, **_HALF_WINDOWED}),
+    "gemma3": ("gemma3_text", _GEMMA3),
     "opt": ("opt", {"ffn_dim": 160}),
     "opt-norms-after": ("opt", {"ffn_dim": 160, "do_layer_norm_before": False, "word_embed_proj_dim": 48}),
     "opt-bare": (
@@ -121,6 +130,8 @@ def random_model(config, device="cpu"):
     for name, weight in model.named_parameters():
         if name.endswith(("dt_bias", "A_log")):  # Some heads forget within a token, and some remember all.
             weight.data.normal_(-1, 1.5, generator=generator)
+        elif config.model_type.startswith("gemma3") and weight.ndim == 1:  # Its norms add 1.
+            weight.data.normal_(0, 0.2, generator=generator)
         elif weight.ndim == 1 or name.endswith("bias"):
             weight.data.normal_(float(name.endswith(("weight", ".D", "sinks"))), 0.2, generator=generator)
         else:  # gpt-oss stores its experts transposed, and they need large values to reach its limit.

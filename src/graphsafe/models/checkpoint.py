@@ -6,12 +6,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from graphsafe.errors import CheckpointError, InputError
-from graphsafe.models.config import family_of, parse_config, read_json
-from graphsafe.models.families import FAMILIES
+from graphsafe.errors import CheckpointError, InputError, brief
+from graphsafe.models.config import parse_config, read_json
+from graphsafe.models.families import CONVERSIONS, find_family
 from graphsafe.models.layout import Layout
 from graphsafe.models.looped_config import LOOPED_FAMILIES
-from graphsafe.models.mamba2 import from_mamba_ssm
 from graphsafe.models.model import Model
 from graphsafe.models.source import Source
 from graphsafe.models.tensor_files import TensorFiles
@@ -29,9 +28,11 @@ class Checkpoint:
     def __init__(self, model: str | os.PathLike[str]) -> None:
         self._source = Source(model)
         self.folder = self._source.folder
-        self.raw_config = from_mamba_ssm(read_json(self.folder / "config.json"))
-        self.family = family_of(self.raw_config, FAMILIES)
-        self.config = parse_config(self.raw_config, self.family)
+        self.raw_config = read_json(self.folder / "config.json")
+        for convert in CONVERSIONS:
+            self.raw_config = convert(self.raw_config)
+        self.family, found = find_family(self.raw_config)
+        self.config, self._builder = parse_config(self.raw_config, self.family, found.options), found.build
         generation = self.folder / "generation_config.json"
         self.generation_config: dict[str, Any] = read_json(generation) if generation.exists() else {}
 
@@ -51,13 +52,17 @@ class Checkpoint:
     def outline(self, dtype: torch.dtype, layout: Layout = _ON_HOST, *, dummy: bool = True) -> Built:
         """The model with every tensor checked. It takes no memory, and tells how much it would."""
         weights = Weights(None if dummy else self._files, dtype, layout, outline=True)
-        return Built(FAMILIES[self.family](self.config, weights), weights)
+        if not isinstance(model := self._builder(self.config, weights), Model):
+            raise InputError(
+                f"the builder of {self.family} must return parts.decoder(...), not {brief(model)}"
+            )
+        return Built(model, weights)
 
     def build(self, dtype: torch.dtype, layout: Layout, *, dummy: bool) -> Built:
         """The model with every tensor allocated. `Weights.fill` makes it usable."""
         weights = Weights(None if dummy else self._files, dtype, layout, outline=False)
         try:
-            return Built(FAMILIES[self.family](self.config, weights), weights)
+            return Built(self._builder(self.config, weights), weights)
         except torch.OutOfMemoryError:
             device, placed = weights.device, f"{weights.bytes_on[weights.device] / 2**30:.1f} GiB"
             raise CheckpointError(f"the weights do not fit on {device}: it was full after {placed}") from None

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig
+from transformers import CONFIG_MAPPING, AutoConfig
 
 from graphsafe.errors import CheckpointError, brief
 from graphsafe.models.foreign_options import without_foreign_options
@@ -35,7 +35,8 @@ def _special_float(value: dict[str, Any]) -> Any:
     return float(value["__float__"]) if special else value
 
 
-def parse_config(raw: dict[str, Any], family: str) -> Any:
+def parse_config(raw: dict[str, Any], family: str, options: Collection[str]) -> Any:
+    """`options` are kept, though transformers' config lacks them."""
     settings = {name: value for name, value in raw.items() if name not in ("model_type", "auto_map")}
     if quantization := raw.get("quantization_config") or raw.get("quantization"):
         method = quantization.get("quant_method", "MLX") if isinstance(quantization, dict) else quantization
@@ -49,10 +50,10 @@ def parse_config(raw: dict[str, Any], family: str) -> Any:
             raise CheckpointError(f"config.json: {name} must be a positive integer, not {brief(size)}")
     if (raw.get("num_hidden_layers") or 0) > _MAX_LAYERS:
         raise CheckpointError(f"config.json: num_hidden_layers must be at most {_MAX_LAYERS}")
-    known_as, own = family, dict[str, Any]()
+    known_as, own = family if family in CONFIG_MAPPING else "llama", dict[str, Any]()
     if family in LOOPED_FAMILIES:
         known_as, (settings, own) = "llama", LOOPED_FAMILIES[family](settings)
-    settings = without_foreign_options(family, known_as, settings)
+    settings = without_foreign_options(family, known_as, settings, options)
     try:
         config = AutoConfig.for_model(known_as, **settings)
     except Exception as error:  # Its validators raise types of their own.
@@ -61,21 +62,3 @@ def parse_config(raw: dict[str, Any], family: str) -> Any:
         ) from None
     config.update(own)
     return config
-
-
-def family_of(raw: dict[str, Any], families: Collection[str]) -> str:
-    listed = raw.get("architectures") or []
-    classes = [str(name) for name in (listed if isinstance(listed, list) else [listed])]
-    by_class = {name.replace("_", ""): name for name in families} | {"raven": "huginn_raven"}
-    stems = [name.removesuffix("ForCausalLM").removesuffix("Model").lower() for name in classes]
-    family = raw.get("model_type") or next((by_class.get(stem, stem) for stem in stems), None)
-    if not isinstance(family, str) or family not in families:
-        named = f"{brief(family)} ({', '.join(map(brief, classes))})" if classes else brief(family)
-        raise CheckpointError(
-            f"unknown architecture {named}: model_type must be one of {', '.join(families)}"
-        )
-    if classes and family not in map(by_class.get, stems):
-        raise CheckpointError(
-            f"unknown architecture {brief(classes[0])}: only {family}'s causal LM can be run"
-        )
-    return family

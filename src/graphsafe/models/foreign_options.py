@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections.abc import Collection
 from typing import Any
 
 from transformers import AutoConfig, GenerationConfig
@@ -38,40 +39,31 @@ _BOOKKEEPING = re.compile(r"^_|^unsloth|^is_\w+_config$|dropout|_token_id$|versi
 _ACCOUNTED_FOR = """gradient_checkpointing head_dim max_position_embeddings max_sequence_length
 max_window_layers original_max_position_embeddings partial_rotary_factor pretraining_tp quantization_config
 rope_parameters rope_scaling rope_theta tokenizer_class torch_dtype transformers.js_config"""
-_ACCOUNTED_FOR_BY_FAMILY = {
-    "falcon_h1": "mlp_expansion_factor",
-    "gpt_oss": "experts_per_token initial_context_length swiglu_alpha swiglu_limit",
-    "granitemoehybrid": "init_method",
-    # Published configs set norm_before_gate, and their models were trained without it.
-    "mamba2": "attn_cfg fused_add_norm intermediate_size norm_before_gate "
-    "time_step_init_scheme time_step_scale",
-    "mistral": "layer_types",
-    "opt": "output_projection prefix",
-}
+# The family is read as another's config, which has these, and its own code ignores them.
+_IGNORED_BY_FAMILY = {"huginn_raven": ("hidden_act", "rope_parameters", "rope_scaling", "rope_theta")}
 _ROPE_OPTIONS = """attention_factor beta_fast beta_slow factor finetuned high_freq_factor long_factor
 low_freq_factor mscale mscale_all_dim rope_type short_factor truncate type"""
 _LAYER_KINDS = {"falcon_h1": ("hybrid",), "mamba2": ("linear_attention", "mamba")}
 _log = logging.getLogger("graphsafe")
 
 
-def without_foreign_options(family: str, known_as: str, settings: dict[str, Any]) -> dict[str, Any]:
+def without_foreign_options(
+    family: str, known_as: str, settings: dict[str, Any], options: Collection[str]
+) -> dict[str, Any]:
     """Refuses those that are known to matter, and warns of those that nobody is known to read."""
     default = AutoConfig.for_model(known_as)
     for alias, name in default.attribute_map.items():
         if alias in settings and name in settings and settings[alias] != settings[name]:
             raise CheckpointError(f"config.json: {alias} and {name} are one setting, and they differ")
     known = {*vars(default), *vars(GenerationConfig()), *_ACCOUNTED_FOR.split()}
-    known |= {
-        *_ACCOUNTED_FOR_BY_FAMILY.get(family, "").split(),
-        *(default.attribute_map.keys() - {"layer_types"}),
-    }
+    known |= {*options, *(default.attribute_map.keys() - {"layer_types"})}
+    known.difference_update(_IGNORED_BY_FAMILY.get(family, ()))
     foreign = {
         name: value for name, value in settings.items() if name not in known and not _BOOKKEEPING.search(name)
     }
     kept = {name: value for name, value in settings.items() if name not in foreign}
-    for rope in (settings.get("rope_parameters"), settings.get("rope_scaling")):
-        if isinstance(rope, dict):
-            foreign |= {name: rope[name] for name in rope.keys() - known - set(_ROPE_OPTIONS.split())}
+    for rope in map(_rope_options, (kept.get("rope_parameters"), kept.get("rope_scaling"))):
+        foreign |= {name: rope[name] for name in rope.keys() - known - set(_ROPE_OPTIONS.split())}
 
     harmless, unknown = _HARMLESS | _HARMLESS_BY_FAMILY.get(family, {}), []
     for name, value in sorted(foreign.items()):
@@ -86,6 +78,14 @@ def without_foreign_options(family: str, known_as: str, settings: dict[str, Any]
     if unknown:
         _log.warning("config.json has options that mean nothing for %s: %s", family, brief(unknown))
     return kept
+
+
+def _rope_options(rope: object) -> dict[str, Any]:
+    """Also those that it has for each layer type."""
+    options: dict[str, Any] = {}
+    for name, value in rope.items() if isinstance(rope, dict) else ():
+        options |= value if isinstance(value, dict) else {name: value}
+    return options
 
 
 def _changes_nothing(family: str, name: str, settings: dict[str, Any]) -> bool:

@@ -24,7 +24,6 @@ _HUGINN_FIXED = {
 _HUGINN_UNUSED = """activation_checkpoint_impl effective_expected_depth init_orthogonal init_strategy
 init_values mean_backprop_depth n_layers padded_vocab_size padding_multiple sampling_scheme
 test_time_noise_type"""
-_LLAMA_ONLY = "hidden_act", "rope_parameters", "rope_scaling", "rope_theta"  # Huginn's code ignores them.
 _log = logging.getLogger("graphsafe")
 
 Settings = dict[str, Any]
@@ -64,14 +63,12 @@ def _huginn(settings: Settings) -> tuple[Settings, Settings]:
     for field in ("num_attention_heads", "num_key_value_heads"):
         require_setting(raw, field, heads)
     require_setting(raw, "head_dim", width // heads)
-    if foreign := [field for field in _LLAMA_ONLY if field in given]:
-        _log.warning("config.json has options that mean nothing for huginn_raven: %s", foreign)
     stages = [
         size_of(raw, f"n_layers_in_{stage}", least=least, most=_MAX_STAGE_LAYERS)
         for stage, least in (("prelude", 0), ("recurrent_block", 1), ("coda", 0))
     ]
     _warn_of_other_scale(given.get("init_values"), width)
-    read = {*_HUGINN_DEFAULTS, *_HUGINN_FIXED, *_HUGINN_UNUSED.split(), *_LLAMA_ONLY}
+    read = {*_HUGINN_DEFAULTS, *_HUGINN_FIXED, *_HUGINN_UNUSED.split()}
     llama = {"eos_token_id": None} | {name: value for name, value in settings.items() if name not in read}
     llama |= {
         "hidden_size": width,
@@ -81,14 +78,18 @@ def _huginn(settings: Settings) -> tuple[Settings, Settings]:
         "max_position_embeddings": size_of(raw, "block_size"),
         "vocab_size": size_of(raw, "padded_vocab_size" if "padded_vocab_size" in given else "vocab_size"),
         "rms_norm_eps": number_of(raw, "norm_eps", least=0),
-        "rope_theta": number_of(raw, "rope_base", least=1),
         "tie_word_embeddings": bool(raw.tie_embeddings),
     }
     for field in ("dtype", "torch_dtype"):  # It is published in float32, and meant to run in bf16.
         if llama.get(field) == "float32":
             llama[field] = "bfloat16"
-    loops = size_of(raw, "mean_recurrence", most=MAX_LOOPS)
-    return llama, {"loops": loops, "stages": stages, "qk_bias": raw.qk_bias, "shared_plane": False}
+    return llama, {
+        "loops": size_of(raw, "mean_recurrence", most=MAX_LOOPS),
+        "rope_parameters": {"rope_type": "default", "rope_theta": number_of(raw, "rope_base", least=1)},
+        "stages": stages,
+        "qk_bias": raw.qk_bias,
+        "shared_plane": False,
+    }
 
 
 def _given(settings: Settings) -> Settings:

@@ -1,7 +1,7 @@
 """What the engine needs from a model."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from torch import Tensor
 
@@ -9,6 +9,7 @@ from graphsafe.cache.state import StateSpec, Variants
 from graphsafe.layers.batch import Batch
 
 
+@runtime_checkable
 class Model(Protocol):
     @property
     def state(self) -> Sequence[StateSpec]:

@@ -17,12 +17,12 @@ from graphsafe.errors import CheckpointError
 from graphsafe.kernels.experts import Matrices
 from graphsafe.layers.attention import Attention
 from graphsafe.layers.away import Away
-from graphsafe.layers.block import MLP, Block
+from graphsafe.layers.block import MLP, Block, Branch
 from graphsafe.layers.experts import Experts, HostExperts
 from graphsafe.layers.linear import LayerNorm, Linear, RMSNorm
 from graphsafe.layers.mamba import Mamba, MambaSettings
 from graphsafe.layers.rope import ONLY_ROPE
-from graphsafe.layers.sandwich import joined
+from graphsafe.layers.sandwich import Sandwich, joined
 from graphsafe.layers.vocabulary import Vocabulary
 from graphsafe.models.decoder import Decoder
 from graphsafe.models.layout import Share, Size
@@ -35,9 +35,19 @@ _ALIGNED_CHANNELS = 16  # Rows of a multiple of this are read fastest.
 
 
 class Parts:
-    def __init__(self, config: Any, weights: Weights, eps: str | None = "rms_norm_eps") -> None:
+    def __init__(
+        self,
+        config: Any,
+        weights: Weights,
+        eps: str | None = "rms_norm_eps",
+        *,
+        activation: str = "hidden_act",
+        gain_offset: float = 0.0,
+    ) -> None:
+        """`eps` and `activation` name settings. Every norm multiplies by `gain_offset` plus its weight."""
         self.config, self.weights, self.hidden = config, weights, config.hidden_size
         self._eps = number_of(config, eps, least=0) if eps else 0.0
+        self.dtype, self._activation, self._gain_offset = weights.dtype, activation, gain_offset
         self._expert_loads: list[Tensor] = []
         self._ropes: dict[str, None] = {}
         self._layers_begun = 0
@@ -72,8 +82,15 @@ class Parts:
         name = "inner channels" if block == 1 else f"blocks of {block} inner channels"
         return self.weights.share(name, count // block, evenly=False) * block
 
-    def norm(self, name: str, size: Size | None = None) -> RMSNorm:
-        return RMSNorm(self.weights.take(f"{name}.weight", size or self.hidden), self._eps)
+    def norm(self, name: str, size: Size | None = None, *, feeds_product: bool = True) -> RMSNorm:
+        """A product needs the gain in its weight's dtype. Any other can hold an offset without rounding."""
+        dtype = torch.float32 if self._gain_offset and not feeds_product else None
+        self.weights.offset(f"{name}.weight", self._gain_offset)
+        return RMSNorm(self.weights.take(f"{name}.weight", size or self.hidden, dtype=dtype), self._eps)
+
+    def sandwich(self, before: str, branch: Branch, after: str) -> Sandwich:
+        """Adds `after(branch(before(stream)))`. The branch must have no norm of its own."""
+        return Sandwich(self.norm(before), branch, self.norm(after, feeds_product=False), norms_sum=False)
 
     def scale(self, linear: Linear, factor: float, rows: slice = slice(None), *, before: float = 1.0) -> None:
         """Multiply these outputs by `factor`, and the input that they see by `before`."""
@@ -119,16 +136,21 @@ class Parts:
         width = head_width_of(self.config)
         sizes = {f"{at}.{name}_proj": (heads if name == "q" else kv_heads) * width for name in "qkv"}
         qkv = Linear(*self.weights.linear(sizes, self.hidden, qkv_bias), norm)
-        self._scale_parts(qkv, list(sizes.values()), (1.0, key_factor, 1.0), in_factor)
+        self._scale_parts(qkv, list(sizes.values()), (1.0, 1.0 if head_norms else key_factor, 1.0), in_factor)
+        out = self.out(f"{at}.o_proj", heads * width, out_bias, out_factor)
+        query_norm = key_norm = None
+        if head_norms:
+            query_norm, key_norm = (self.norm(f"{at}.{it}_norm", width, feeds_product=False) for it in "qk")
+            self.weights.scale(key_norm.gain, key_factor)  # The norm would undo one in the projection.
         if rope_name := ONLY_ROPE if rope is True else rope or None:
             self._ropes[rope_name] = None
         return Attention(
             qkv,
-            self.out(f"{at}.o_proj", heads * width, out_bias, out_factor),
+            out,
             self.plane(kv_heads, looped=looped),
             rope_name,
-            self.norm(f"{at}.q_norm", width) if head_norms else None,
-            self.norm(f"{at}.k_norm", width) if head_norms else None,
+            query_norm,
+            key_norm,
             window,
             self.weights.take(f"{at}.sinks", heads, dtype=torch.float32) if sinks else None,
         )
@@ -143,7 +165,7 @@ class Parts:
         return MLP(up, self.out(f"{at}.down_proj", inner, bias, factors[1]))
 
     def gated(self, outputs: Mapping[str, Share], norm: RMSNorm | None, bias: bool = False) -> Linear:
-        activation = activation_of(self.config, "hidden_act")
+        activation = activation_of(self.config, self._activation)
         return Linear(*self.weights.linear(outputs, self.hidden, bias), norm, activation, gated=True)
 
     def mamba(
@@ -202,7 +224,7 @@ class Parts:
             up, down = matrices()
         count = len(up.weight)
         top_k = size_of(self.config, "num_experts_per_tok", most=min(count, _MAX_TOP_K))
-        options.setdefault("activation", activation_of(self.config, "hidden_act"))
+        options.setdefault("activation", activation_of(self.config, self._activation))
         scores = Linear(*self.weights.linear({router: count}, self.hidden, router_bias), norm)
         kind = HostExperts if on_host else Experts
         experts = kind(norm, scores, up, down, top_k, **options, ranks=self.weights.ranks)

@@ -92,9 +92,9 @@ def layer_kinds_of(config: Any, *implemented: str) -> list[str]:
 
 def windows_of(config: Any) -> list[int | None]:
     """Each layer's sliding window, or None where it sees everything."""
-    window = config.sliding_window
-    if window is not None and window < 1:
-        raise CheckpointError(f"config.json: sliding_window must be positive or null, not {window}")
+    window = getattr(config, "sliding_window", None)
+    if window is not None and (type(window) is not int or window < 1):
+        raise CheckpointError(f"config.json: sliding_window must be positive or null, not {brief(window)}")
     kinds = layer_kinds_of(config, "sliding_attention", "full_attention")
     return [window if kind == "sliding_attention" else None for kind in kinds]
 

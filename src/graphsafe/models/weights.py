@@ -3,6 +3,7 @@
 import logging
 import math
 import mmap
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -22,6 +23,9 @@ _HEAD = "lm_head.weight"
 _MAX_ELEMENTS = 1 << 48
 _HUGE_PAGES_FROM_BYTES = 16 << 20
 _QUANTIZED_SUFFIXES = ("qweight", ".scales", "_scale", "_scale_inv", "weight_packed", "absmax", "SCB")
+_NEVER_USED = re.compile(r"^(vision_tower|multi_modal_projector)\.|(inv_freq|freqs_cis)$")
+# Checkpoints saved from a base model, or from inside a wrapper, differ in these.
+_PREFIXES = re.compile(r"^((module|_orig_mod|model|language_model|backbone)\.)+")
 _log = logging.getLogger("graphsafe")
 
 
@@ -55,6 +59,7 @@ class Weights:
         self._names = {_bare(name): name for name in (files.tensors if files else ())}
         self._wanted: dict[str, _Wanted] = {}
         self._factors: list[tuple[Tensor, float]] = []
+        self._offsets: dict[str, float] = {}
         self._duplicates: set[str] = set()
         if packed := next((it for it in self._names.values() if it.endswith(_QUANTIZED_SUFFIXES)), None):
             raise CheckpointError(
@@ -105,6 +110,11 @@ class Weights:
     def take(self, name: str, *shape: Size, dtype: torch.dtype | None = None) -> Tensor:
         return self.place(name, self.empty(*shape, dtype=dtype), shape)
 
+    def offset(self, name: str, amount: float) -> None:
+        """Have it added to a stored tensor before that is rounded. Random gains lie around 1 without it."""
+        if amount:
+            self._offsets[_bare(name)] = amount
+
     def scale(self, view: Tensor, factor: float) -> None:
         """Have it multiplied once it is filled."""
         if factor != 1:
@@ -134,13 +144,14 @@ class Weights:
         for view, factor in self._factors:
             view.mul_(factor)
         extra = self._names.keys() - self._wanted.keys() - self._duplicates
-        if unused := sorted(name for name in extra if not name.endswith(("inv_freq", "freqs_cis"))):
+        if unused := sorted(name for name in extra if not _NEVER_USED.search(name)):
             _log.warning("config.json has no use for %d stored tensors, such as %r", len(unused), unused[0])
 
     def _read(self, files: TensorFiles) -> Iterator[int]:
         stored = files.read(self._names[name] for name in self._wanted)
-        for wanted in self._wanted.values():
-            wanted.fill_from(next(stored))
+        for name, wanted in self._wanted.items():
+            offset = self._offsets.get(name)
+            wanted.fill_from(next(stored).float() + offset if offset else next(stored))
             yield wanted.view.nbytes
 
     def _draw(self) -> Iterator[int]:
@@ -210,10 +221,4 @@ def _allocate(shape: list[int], dtype: torch.dtype, device: torch.device) -> Ten
 
 
 def _bare(name: str) -> str:
-    """Checkpoints saved from a base model, or from inside a wrapper, differ in their prefixes."""
-    return (
-        name.removeprefix("module.")
-        .removeprefix("_orig_mod.")
-        .removeprefix("model.")
-        .removeprefix("backbone.")
-    )
+    return _PREFIXES.sub("", name)

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from graphsafe.engine.ranks.launch import WORKER_VARIABLE, Launch
 from graphsafe.errors import EngineError, InputError
+from graphsafe.models.families import worker_environment
 
 if TYPE_CHECKING:
     from graphsafe.engine.settings import Arguments
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 def start(launch: Launch, rank: int, arguments: Arguments, threads: int) -> Popen[bytes]:
     """Not by multiprocessing, which would run the user's script again. Its own session spares it Ctrl-C."""
     environment = os.environ | {
+        **worker_environment(),
         WORKER_VARIABLE: json.dumps(asdict(replace(launch, rank=rank, local_rank=rank))),
         "PYTHONPATH": os.pathsep.join(sys.path),
         "OMP_NUM_THREADS": str(threads),
