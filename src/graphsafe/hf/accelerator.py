@@ -75,7 +75,7 @@ class Accelerator(Opaque):
                 setattr(self._model, name, original)
         del self._model.graphsafe
 
-    def generate(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _on_generate(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         generation, config = (
             self._generation,
             kwargs.get("generation_config") or self._model.generation_config,
@@ -98,7 +98,7 @@ class Accelerator(Opaque):
             for mirror in mirrors or ():
                 self._pool.give_back(mirror)
 
-    def forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _on_forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = next((name for name, value in kwargs.items() if isinstance(value, Cache)), None)
         tokens = kwargs.get("decoder_input_ids" if self._model.config.is_encoder_decoder else "input_ids")
         decodes = tokens is not None and tokens.shape[1:] == (1,) and not args
@@ -232,11 +232,11 @@ def accelerate(model: Model, **options: Any) -> Model:
     # Methods, so that a deep copy binds them to the copy. `generate` reads the signature of `forward`.
     @functools.wraps(type(model).forward)
     def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return self.graphsafe.forward(args, kwargs)
+        return self.graphsafe._on_forward(args, kwargs)
 
     @functools.wraps(type(target).generate)
     def generate(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return self.graphsafe.generate(args, kwargs)
+        return self.graphsafe._on_generate(args, kwargs)
 
     target.forward, target.generate = types.MethodType(forward, model), types.MethodType(generate, model)
     return model
