@@ -14,7 +14,7 @@ from graphsafe.errors import InputError
 _WIDTH, _MARGIN, _COLUMNS, _LINE = 840, 20, 2, 19
 _PANEL = (_WIDTH - 2 * _MARGIN) // _COLUMNS
 _LABEL, _LONGEST_BAR = 122, 215
-_NAME_CHARACTERS, _NOTE_CHARACTERS = 44, 128
+_NAME_CHARACTERS, _NOTE_CHARACTERS = 44, 124
 # It has its own background, so it stays readable where the page's theme is not the system's.
 _STYLE = """
 text { font: 12px Helvetica, Arial, sans-serif; fill: #1f2328 }

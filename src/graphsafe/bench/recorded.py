@@ -24,8 +24,8 @@ _PEERS = (
     Peer("vLLM", _PUBLISHED, {"qwen3-8b": 6.79}),
     Peer(
         "torch.compile",
-        "Measured separately on the same kind of card and shapes: transformers 5.17 with its static cache "
-        "and torch.compile, on torch 2.11.",
+        "Measured separately on the same kind of card and shapes: transformers 5.17 with a static cache "
+        "and torch.compile.",
         {"llama-3.2-1b": 2.78, "qwen3-0.6b": 3.88},
     ),
 )

@@ -52,9 +52,9 @@ class Setup:
         for model, its_jobs in jobs.items():
             with closing(Subject(self, model)) as subject:
                 for job in its_jobs:
-                    about = {"model": model, "workload": job.workload, "repeats": job.repeats}
+                    about: dict[str, Any] = {"model": model, "workload": job.workload, "repeats": job.repeats}
                     for row in pkgutil.resolve_name(f"{__package__}.{job.runner}")(subject, job):
-                        yield Result(**vars(row), **(self.conditions | about))
+                        yield Result(**vars(row), **about, **self.conditions)
 
 
 class Subject:
