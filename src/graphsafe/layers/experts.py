@@ -59,8 +59,8 @@ class HostExperts(Experts):
     @eager(borrow=True)
     def visit_host(self, x: Tensor, experts: Tensor, shares: Tensor, deterministic: bool) -> None:
         """Replaces `x` by the experts' sum."""
-        staged = download(x, experts, shares)
-        x.copy_(staged[0].copy_(self.compute(*staged, deterministic)), non_blocking=True)
+        staged, experts, shares = download(x, experts, shares)
+        x.copy_(staged.copy_(self.compute(staged, experts, shares, deterministic)), non_blocking=True)
 
     def _mix(self, stream: Tensor, experts: Tensor, shares: Tensor, deterministic: bool) -> None:
         x = self.norm(stream)
