@@ -11,10 +11,11 @@ from support.pages import PAGES, ROOT, anchors_of, blocks_of, links_of, rows_of
 
 from graphsafe import LLM, HazardError, InputError, SamplingParams
 from graphsafe.hf.accelerator import Accelerator
+from graphsafe.models import Decoder, Parts
 from graphsafe.runtime.options import Options
 
 DOCS = ROOT / "docs"
-PUBLIC_PACKAGES = ("graphsafe", "graphsafe.runtime", "graphsafe.hf", "graphsafe.programs")
+PUBLIC_PACKAGES = ("graphsafe", "graphsafe.runtime", "graphsafe.hf", "graphsafe.programs", "graphsafe.models")
 MADE_BY_USERS = ("LLM", "SamplingParams", "StructuredOutputsParams", "Bucket")
 # Their arguments are too many for a line, so a table has them.
 TABLES = {LLM: ("engine.md", "`LLM`"), SamplingParams: ("engine.md", "`SamplingParams`")}
@@ -84,6 +85,8 @@ def test_a_table_of_options_has_them_all(owner, table):
 
 def members_of(kind):
     """The public methods that a class adds, and the public attributes with their annotations."""
+    if kind.__module__.startswith("graphsafe.models"):  # Only what adding-a-model.md lists is public.
+        return {}, {}
     own = {name: getattr(kind, name) for name in vars(kind) if name[0] != "_"}
     methods = {name: it for name, it in own.items() if inspect.isfunction(it)}
     annotated = [name for name in inspect.get_annotations(kind) if name[0] != "_"]
@@ -157,8 +160,20 @@ def test_the_reference_has_every_public_name_with_its_signature_and_attributes(t
     assert documented == expected
 
 
+def test_the_parts_of_a_model_have_the_signatures_that_their_page_gives():
+    calls = re.findall(
+        r"^\| `(parts\.\w+|Parts)\((.*?)\)`", (DOCS / "adding-a-model.md").read_text(), re.MULTILINE
+    )
+    assert calls
+    for name, arguments in calls:
+        actual = spelled("", getattr(Parts, name.removeprefix("parts."), Parts))[1:-1].split(", ")
+        if name == "parts.decoder":  # It passes its other options on.
+            actual += spelled("", Decoder)[1:-1].split(", ")
+        assert set(arguments.split(", ")) - {"..."} <= set(actual), name
+
+
 def test_the_reference_has_every_environment_variable():
     sources = "".join(path.read_text() for path in ROOT.glob("src/**/*.py"))
-    internal = {"GRAPHSAFE_WORKER", "GRAPHSAFE_COLLECT_IN_CAPTURE"}
+    internal = {"GRAPHSAFE_WORKER", "GRAPHSAFE_WORKER_FAMILIES", "GRAPHSAFE_COLLECT_IN_CAPTURE"}
     documented = {first.strip("`") for first, _ in rows_of(DOCS / "reference.md", "Environment variables")}
     assert documented == set(re.findall(r'"(GRAPHSAFE\w*)"', sources)) - internal

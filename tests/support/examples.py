@@ -7,10 +7,13 @@ import shlex
 import shutil
 import socket
 import subprocess
+import sys
+import tomllib
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from threading import Event
+from types import ModuleType
 from urllib.parse import urlsplit
 
 import huggingface_hub
@@ -20,8 +23,9 @@ import torch.distributed.run
 from graphsafe import cli
 from graphsafe.bench.shapes import SHAPES
 from graphsafe.bench.workloads import WORKLOADS, Workload
+from graphsafe.models import families
 from graphsafe.server import lifecycle
-from support.models import SMOLLM2
+from support.models import SMOLLM2, VOCABULARY, save_random
 from support.pages import ROOT, blocks_of
 from support.scaling import fork_workers
 from support.serving import call, eventually
@@ -42,6 +46,8 @@ _BENCHMARK_SIZES = {
     "decoding._TIMED_STEPS": 3,
     "decoding._MOST_ROWS": 2,
 }
+_SIZES = {"vocab_size": VOCABULARY, "hidden_size": 128, "intermediate_size": 96, "num_hidden_layers": 2}
+_SIZES |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 _ADDRESS = r"(?:localhost|127\.0\.0\.1):(\d+)"
 _LOOPBACK = "127.0.0.1"
 
@@ -52,7 +58,9 @@ class Reader(ExitStack):
         self._checkpoint, self._patch, self._capsys = checkpoint, monkeypatch, capsys
         self._ports = {}  # From a port in the page to the one that its server got.
         self._unused = set()  # Files that no command has named yet.
+        self._module = None  # The latest Python example.
         monkeypatch.chdir(folder)
+        monkeypatch.setattr(families, "_registered", {})
         monkeypatch.setattr(huggingface_hub, "snapshot_download", _refuse_download)
         monkeypatch.setenv("no_proxy", _LOOPBACK)
         monkeypatch.delenv("GRAPHSAFE_API_KEY", raising=False)
@@ -63,7 +71,12 @@ class Reader(ExitStack):
             if name == SMOLLM2 or any(name in block.text for block in blocks):
                 Path(name).parent.mkdir(exist_ok=True)
                 Path(name).symlink_to(self._checkpoint(variant))
-        runners = {"python": self._python, "sh": self._shell, "haproxy": self._haproxy}
+        runners = {
+            "python": self._python,
+            "sh": self._shell,
+            "haproxy": self._haproxy,
+            "toml": self._entry_points,
+        }
         for block in blocks:
             try:
                 if block.title:
@@ -82,8 +95,23 @@ class Reader(ExitStack):
         for real, small in _TWO_LAYERS.items():
             code = code.replace(real, small)
         self._capsys.readouterr()
-        exec(self._readdressed(code), {"__name__": "__main__"})
+        self._module = ModuleType("__main__")
+        exec(self._readdressed(code), vars(self._module))
         assert "assert" in code or self._capsys.readouterr().out.strip(), "it shows nothing"
+
+    def _entry_points(self, text):
+        """Installs them for a package that holds the latest Python example, and has a command use each."""
+        ((group, points),) = tomllib.loads(text)["project"]["entry-points"].items()
+        (info := Path("site/example-1.dist-info")).mkdir(parents=True)
+        (info / "METADATA").write_text("Name: example\nVersion: 1\n")
+        (info / "entry_points.txt").write_text("\n".join([f"[{group}]", *map("=".join, points.items())]))
+        self._patch.syspath_prepend(info.parent.absolute())
+        families._registered.clear()
+        for family, origin in points.items():
+            self._patch.setitem(sys.modules, origin.partition(":")[0], self._module)
+            shutil.copytree(SMOLLM2, family)  # For its tokenizer.
+            save_random(Path(family), family, **_SIZES)
+            self._graphsafe(["generate", "Hi", f"--model={family}"])
 
     def _shell(self, text):
         programs = {"graphsafe": self._graphsafe, "curl": self._curl, "torchrun": self._torchrun}
