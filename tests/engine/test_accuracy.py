@@ -24,14 +24,14 @@ LOOPED = {
 }
 
 
-def check_error(folder, dtype=torch.bfloat16):
+def check_error(folder, dtype=torch.bfloat16, **options):
     """On each path: prefill and decode, of one row, a few and many, short and past one split.
 
     A token that is sent to another expert outweighs many that are not, so each path is judged on many.
     Such tokens would also hide a small error in all the others, which the median shows.
     """
     exact, theirs = oracle(folder, "cuda"), oracle(folder, "cuda", dtype)
-    llm = LLM(folder, device="cuda", dtype=dtype, kv_cache_tokens=8192, max_num_seqs=64)
+    llm = LLM(folder, device="cuda", dtype=dtype, kv_cache_tokens=8192, max_num_seqs=64, **options)
     recorded, longest = record_logits(llm), min(700, llm.max_model_len - 16)
     lengths = [2, 20, 64, 128, 150, longest, *[5] * 58]
     prompts = random_prompts(*lengths, vocabulary=exact.config.vocab_size)
@@ -72,6 +72,7 @@ def logits_of(model, prompts, tokens):
         "mamba2",
         "qwen3-moe",
         "gpt-oss",
+        "gemma3",
     ],
 )
 def test_bfloat16_error_of_every_family(tiny, name):
@@ -82,6 +83,17 @@ def test_bfloat16_error_of_every_family(tiny, name):
 def test_float16_error(tmp_path, name):
     """Every expert is chosen. In float16 so few choices differ that one of them would decide the result."""
     check_error(save_variant(name, tmp_path, num_local_experts=4, num_experts_per_tok=4), torch.float16)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "falcon-h1-biased", "gpt-oss-mxfp4"])
+def test_bfloat16_error_when_deterministic(tiny, name):
+    check_error(tiny(name), deterministic=True)
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_bfloat16_error_of_gemmas_wide_heads(tmp_path, deterministic):
+    folder = save_variant("gemma3", tmp_path, head_dim=256, max_position_embeddings=1024)
+    check_error(folder, deterministic=deterministic)
 
 
 def test_bfloat16_error_of_the_real_weight_cut(cut):

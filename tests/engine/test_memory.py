@@ -7,7 +7,7 @@ import pytest
 import torch
 from support.models import device_step, edit_json, greedy, random_prompts, tokens_of
 
-from graphsafe import LLM, InputError
+from graphsafe import LLM, InputError, StructuredOutputsParams
 from graphsafe.bench.shapes import SHAPES
 from graphsafe.engine import memory
 from graphsafe.engine.buckets import pad
@@ -134,3 +134,28 @@ def test_a_prepared_engine_with_loops_or_drafts_captures_nothing_more(device, ti
     after = llm.stats()
     assert (after.graphs.captures, after.graphs.eager_calls) == (before.captures, before.eager_calls)
     assert after.drafted_tokens
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_no_request_needs_a_kernel_that_preparing_did_not_compile(long_talker, monkeypatch, deterministic):
+    from triton.runtime import JITFunction
+
+    def run(kernel, *args, real=JITFunction.run, **kwargs):
+        binaries.add((binary := real(kernel, *args, **kwargs)).hash)
+        return binary
+
+    binaries, options = set(), {"max_num_seqs": 3, "max_num_batched_tokens": 64, "kv_cache_tokens": 2048}
+    monkeypatch.setattr(JITFunction, "run", run)
+    llm = LLM(long_talker(), dtype="bfloat16", deterministic=deterministic, **options)
+    llm._driver.loop.prepare()
+    prepared, captures = set(binaries), llm.stats().graphs.captures
+    for params in (
+        greedy(4, prompt_logprobs=1, logprobs=5),
+        greedy(4, temperature=1, top_k=9, top_p=0.5, presence_penalty=1, n=2),
+        greedy(4, structured_outputs=StructuredOutputsParams(regex="[a-z]{9}")),
+    ):
+        for lengths in ([1], [14], [1100], [2, 30, 7, 70]):
+            llm.generate(random_prompts(*lengths), params)
+    assert binaries == prepared != set()
+    assert llm.stats().graphs.captures == captures

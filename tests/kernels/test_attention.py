@@ -46,7 +46,7 @@ def make_step(
         else 0,
         None,
         None,
-        False,
+        len(rows) > 1,
         False,
     ]
 
@@ -98,7 +98,7 @@ def test_one_row_of_drafts_is_split_among_programs(device, dtype):
 
 
 @pytest.mark.parametrize(("device", "dtype"), TARGETS)
-@pytest.mark.parametrize("rows", [[(200, 1)], [(1, 1), (1100, 1)]])
+@pytest.mark.parametrize("rows", [[(1, 1)], [(200, 1)], [(1100, 1)]])
 def test_a_program_for_each_head_matches_the_twin(device, dtype, rows):
     step = make_step(rows, dtype, 4, 2, 48, norms=True, sinks=True, padding=0)
     check_forms(device, dtype, rows, [*step[:-2], True, False])

@@ -7,7 +7,7 @@ from graphsafe.kernels.linear import project, times
 
 
 @pytest.mark.parametrize(("device", "dtype"), [*TARGETS, INTERPRETED_HALF])
-@pytest.mark.parametrize("rows", [1, 5, 17])
+@pytest.mark.parametrize("rows", [1, 2, 5, 17, 130])
 @pytest.mark.parametrize(
     ("outputs", "inputs", "activation", "features"),
     [
@@ -23,7 +23,7 @@ from graphsafe.kernels.linear import project, times
     ],
 )
 def test_triton_matches_the_twin(device, dtype, rows, outputs, inputs, activation, features):
-    if device == "cpu" and (rows, dtype) not in ((1, torch.float32), (5, torch.float16), (17, torch.float32)):
+    if device == "cpu" and (rows, dtype) not in ((2, torch.float32), (5, torch.float16), (17, torch.float32)):
         pytest.skip("the interpreter is slow, and these three reach every kernel")
     weight = torch.randn(outputs * (2 if "gated" in features else 1), inputs, dtype=dtype) * inputs**-0.5
     bias = torch.randn(len(weight), dtype=dtype) if "bias" in features else None
@@ -35,6 +35,25 @@ def test_triton_matches_the_twin(device, dtype, rows, outputs, inputs, activatio
         "project", device, out, x, weight, bias, gain, 0.1, activation, accumulate, False
     )
     assert_near(found[0], expected[0], dtype)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("outputs", "inputs"), [(1030, 1000), (4608, 2048)], ids=["stranded", "one chain"])
+@pytest.mark.parametrize("gated", [False, True])
+def test_deterministic_rows_have_the_same_bits_in_every_tiling(outputs, inputs, gated):
+    x, gain, weight = (
+        torch.randn(size, inputs, device="cuda", dtype=torch.bfloat16) for size in (2048, 1, outputs)
+    )
+
+    def product(rows, deterministic=True):
+        out = torch.empty(rows, outputs // (1 + gated), device="cuda")
+        project(out, x[-rows:], weight, None, gain[0], 0.1, "silu" if gated else "none", False, deterministic)
+        return out
+
+    whole = product(2048)
+    assert_near(whole, product(2048, False).cpu(), torch.bfloat16)
+    assert all(torch.equal(product(rows), whole[-rows:]) for rows in (1, 7, 16, 40, 130, 400))
+    assert not torch.equal(product(1, False), product(2048, False)[-1:])
 
 
 @pytest.mark.parametrize(("device", "dtype"), TARGETS)

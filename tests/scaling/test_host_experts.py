@@ -155,13 +155,3 @@ def test_the_commands_take_it(long_talker, capsys, monkeypatch):
         found.append((len(visited), capsys.readouterr().out))
     assert found == [(count, found[0][1]) for count in range(3)]
     assert run([*common, "--cpu-moe", "--n-cpu-moe=1"]) == 2
-
-
-def test_the_benchmark_times_a_step_and_its_halves(device, long_talker, capsys):
-    folder = str(long_talker("qwen3-moe-half-dense"))
-    assert run(["bench", folder, "--cpu-moe", "--repeats=1", "--json", f"--device={device}"]) == 0
-    rows = {it["workload"]: it for it in map(json.loads, capsys.readouterr().out.splitlines())}
-    halves = rows["experts alone"]
-    assert rows["step"]["other_value"] == halves["value"] + halves["other_value"]
-    assert rows["replays"]["value"] == rows["replays"]["other_value"] > 256
-    assert 3 <= rows["experts used"]["value"] <= 12

@@ -49,6 +49,9 @@ if __name__ == "__main__":
         drafts = {"method": "ngram", "num_speculative_tokens": 2, "step_cost": 1}
         llm = LLM(folder, device="cpu", dtype="bfloat16", graphs="off", speculative_config=drafts)
         with AlsoLaunch():
-            for new_tokens in (2, 3):
-                llm.generate([5, 6, 7] * 6 * new_tokens, greedy(new_tokens))
+            for repeats, new_tokens in ((45 if folder == sys.argv[2] else 12, 2), (12, 3)):
+                llm.generate([5, 6, 7] * repeats, greedy(new_tokens))
+    llm = LLM(sys.argv[2], device="cpu", dtype="bfloat16", graphs="off", deterministic=True)
+    with AlsoLaunch():
+        llm.generate([5, 6, 7], greedy(1))
     print(json.dumps({kernel.name: "griddepcontrol" in kernel.asm["ptx"] for kernel in kernels.values()}))

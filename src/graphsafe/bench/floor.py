@@ -1,6 +1,7 @@
 """The least time in which a decode step could read its bytes."""
 
 import time
+from collections.abc import Iterator, Sequence
 from dataclasses import fields, is_dataclass
 
 import torch
@@ -9,8 +10,9 @@ from graphsafe.bench.workloads import Workload
 from graphsafe.cache.allocator import PAGE_TOKENS
 from graphsafe.cache.state import state_bytes
 from graphsafe.layers.attention import Attention
-from graphsafe.layers.block import SideBySide
+from graphsafe.layers.block import Block, SideBySide
 from graphsafe.layers.experts import Experts
+from graphsafe.layers.sandwich import Sandwiches
 from graphsafe.models.checkpoint import Checkpoint
 from graphsafe.models.decoder import Decoder
 from graphsafe.models.looped import Looped
@@ -42,14 +44,21 @@ def step_bytes(checkpoint: Checkpoint, dtype: torch.dtype, workload: Workload) -
     if isinstance(model, Looped):
         total += (model.loops - 1) * _bytes_in([*model.core, model.adapter])
         total -= state_bytes([model.latents], 1, 0) * context / PAGE_TOKENS
-    for block in model.blocks if isinstance(model, Decoder) else ():
-        part = block.second if isinstance(block, SideBySide) else block
+    for part in _mixers(model.blocks) if isinstance(model, Decoder) else ():
         if isinstance(part, Experts):
             matrices = sum(it.nbytes for it in (*part.up, *part.down) if it is not None)
             total -= matrices * (1 - part.top_k / len(part.loads))
         elif isinstance(part, Attention) and part.window:
             total -= state_bytes(part.state, 1, 0) * max(0, context - part.window) / PAGE_TOKENS
     return total
+
+
+def _mixers(blocks: Sequence[Block]) -> Iterator[object]:
+    for block in blocks:
+        if isinstance(block, Sandwiches):
+            yield from (it.branch for it in block.every)
+        else:
+            yield block.second if isinstance(block, SideBySide) else block
 
 
 def _bytes_in(part: object) -> int:

@@ -4,10 +4,9 @@ from typing import NamedTuple
 
 from graphsafe.engine.dispatch import StepKind
 from graphsafe.engine.limits import Limits
-from graphsafe.kernels.attention import SHORT_CONTEXT
+from graphsafe.kernels.attention import FEW_ROWS, SHORT_CONTEXT
 
 _MIN_MIXED_TOKENS = 16
-_MAX_SHORT_ROWS = 2
 _MIXED_ROW_GROWTH = 8  # Rows cost a mixed step little, so their buckets can be far apart.
 
 
@@ -16,7 +15,7 @@ class StepShape(NamedTuple):
     tokens: int
     rows: int
     longest_row: int = 0  # Set where every row is a decode, and some have drafts.
-    short: bool = False  # A decode of very few rows, all with short contexts.
+    short: bool = False  # A decode of few rows, all with short contexts.
 
 
 def round_up(size: int, limit: int) -> int:
@@ -47,7 +46,7 @@ def pad(kind: StepKind, tokens: int, rows: int, limits: Limits, context: int = 0
     """`context` is the longest of the rows'."""
     if kind == "decode":
         rows = round_up(rows, limits.slots)
-        return StepShape(True, rows, rows, short=rows <= _MAX_SHORT_ROWS and context <= SHORT_CONTEXT)
+        return StepShape(True, rows, rows, short=rows <= FEW_ROWS and context <= SHORT_CONTEXT)
     if kind == "verify" and rows <= limits.verified_rows:
         rows = round_up(rows, limits.verified_rows)
         return StepShape(False, rows * (limits.drafts + 1), rows, limits.drafts + 1)

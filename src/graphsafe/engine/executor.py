@@ -15,7 +15,7 @@ from graphsafe.engine import buckets
 from graphsafe.engine.buckets import StepShape
 from graphsafe.engine.params import MAX_LOGPROBS
 from graphsafe.engine.plans import Looping, Stage
-from graphsafe.engine.step import DeviceStep
+from graphsafe.engine.step import RANKED_AT_ONCE, DeviceStep
 from graphsafe.engine.transfers import Transfers
 from graphsafe.runtime import Graphed, GraphStats, graphed
 
@@ -166,6 +166,15 @@ class Executor:
                 self._sample_held(shape.rows)
             if stage == "verify" or (stage == "finish" and shape.decode):
                 self.rank(buckets.round_up(shape.tokens, len(self.step.targets)), MAX_LOGPROBS)
+
+    @_order
+    def prepare_scoring(self) -> None:
+        """A prompt's logprobs take the head outside any graph, with any few rows."""
+        hidden = self.step.hidden[:RANKED_AT_ONCE].zero_()
+        for count in range(1, len(hidden) + 1):
+            self.step.write_logits(hidden[:count])
+            for _ in range(2):
+                self.rank(buckets.round_up(count, len(self.step.targets)), MAX_LOGPROBS)
 
     def _replays(self) -> int:
         return self._graphed[0].replays if self._graphed else 0

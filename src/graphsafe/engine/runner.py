@@ -43,9 +43,11 @@ class Runner:
             return [loads.tolist() for loads in self.step.model.expert_loads]
 
     def prepare(self) -> None:
-        """Capture now what would otherwise be captured on first use."""
-        for stage, shape in self._every_graph() if self.executor.rehearses else ():
-            self.executor.prepare(stage, shape)
+        """Compile and capture now what would otherwise be captured on first use."""
+        if self.executor.rehearses:
+            for stage, shape in self._every_graph():
+                self.executor.prepare(stage, shape)
+            self.executor.prepare_scoring()
 
     def launch(self, plan: Plan[Completion]) -> tuple[list[Launched], bool]:
         """What there is to read, and whether every pass was a replay."""

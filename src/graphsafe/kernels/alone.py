@@ -4,12 +4,11 @@ On a CPU, rounding depends on the shape of a product, on where a value falls in 
 """
 
 from collections.abc import Iterator
-from typing import Any
 
 from torch import Tensor
 
 
-def each_token(*tensors: Tensor) -> Iterator[Any]:
+def each_token(*tensors: Tensor) -> Iterator[list[Tensor]]:
     """A row of each, in memory of its own."""
     for index in range(len(tensors[0])):
         yield [it[index : index + 1].clone() for it in tensors]

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from graphsafe.kernels.registry import operator
 
-SHORT_CONTEXT = 1024
+SHORT_CONTEXT, FEW_ROWS = 1024, 16
 _EARLY = (
     "plane", "page_table", "slots", "positions", "row_starts", "turns", "query_gain", "key_gain", "sinks",
     "depths", "exits",
@@ -50,7 +50,7 @@ def attend(
     depths: by token, and equal within a row. With them, `plane` is [2, loops, pages, ...]. A token is stored
         at its depth, and read at the lesser of the reader's depth and its own `exits[slot, position]`,
         a uint8 table with an entry for every token that `page_table` can hold.
-    short: a hint that no context is much longer than SHORT_CONTEXT.
+    short: for a decode of at most FEW_ROWS, a hint that no context is longer than SHORT_CONTEXT.
     """
     kv_heads, width = plane.shape[-2:]
     if deterministic:

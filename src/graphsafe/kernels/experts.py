@@ -86,8 +86,8 @@ def mix_on_host(
 ) -> Tensor:
     """The sum that `mix_experts` adds, in float32. Only the products are done an expert at a time."""
     if deterministic:
-        tokens_alone = each_token(normed, experts, shares)
-        return torch.cat([mix_on_host(*it, up, down, activation, alpha, limit, False) for it in tokens_alone])
+        alone, rest = each_token(normed, experts, shares), (up, down, activation, alpha, limit, False)
+        return torch.cat([mix_on_host(x, chosen, share, *rest) for x, chosen, share in alone])
     chosen, total = experts.flatten().tolist(), torch.zeros_like(normed, dtype=torch.float32)
     order = sorted((pair for pair, it in enumerate(chosen) if it != NO_EXPERT), key=chosen.__getitem__)
     if not order:

@@ -1,27 +1,71 @@
 """`attend`: chooses the kernels and their settings from the shapes and the device."""
 
+from dataclasses import dataclass
+from typing import Any
+
 import torch
 import triton
 from torch import Tensor
 
+from graphsafe.kernels.attention import FEW_ROWS, SHORT_CONTEXT
 from graphsafe.kernels.gpu.decode_attention import attend_one_token
 from graphsafe.kernels.gpu.heads import LOG2_E
 from graphsafe.kernels.gpu.launch import MIN_DOT, dependent, processors
 from graphsafe.kernels.gpu.merging import part_floats
-from graphsafe.kernels.gpu.ordered_attention import SEGMENT, attend_in_order
+from graphsafe.kernels.gpu.ordered_attention import attend_in_order, most_segments
 from graphsafe.kernels.gpu.prefill_attention import attend_tiles, store_tokens
 from graphsafe.kernels.gpu.tiles import most_tiles
 from graphsafe.kernels.gpu.verify_attention import attend_few_tokens
 
-T: dict = {}
-_MAX_PART_FLOATS = 4 << 20
 _MAX_SPLITS = 16
 _MAX_MERGED_VALUES = 8192  # The merging program holds all the splits' results in registers.
+_MAX_PART_FLOATS = 8 << 20
 _WARPS_PER_PROCESSOR = 8
-_DECODE_KEY_BYTES = 8 << 10  # Small programs leave room beside them for the next projection's weights.
-_MAX_DECODE_TOKENS, _DECODE_STAGES = 64, 2
+_MAX_ROWS_BY_HEAD = 2
+# Small programs leave room beside them for the next projection's weights. Long contexts need more in flight.
+_NEAR_KEY_BYTES, _MAX_NEAR_TOKENS = 8 << 10, 64
+_FAR_KEY_BYTES, _MAX_FAR_TOKENS = 32 << 10, 128
 _MAX_FEW_QUERY_BYTES = 16 << 10
-_TILE_QUERIES, _TILE_TOKENS, _TILE_WARPS, _TILE_STAGES = 64, 64, 4, 2
+_TILE_LANES, _TILE_TOKENS, _STAGES = 64, 64, 2
+
+
+@dataclass(frozen=True)
+class _Step:
+    """What the kernels share: sizes, and runs of their arguments."""
+
+    out: Tensor
+    qkv: Tensor
+    row_starts: Tensor
+    sinks: Tensor | None
+    arrivals: Tensor
+    kv_heads: int
+    group: int
+    block: int
+    eps: float | None
+    cache: tuple[Any, ...]
+    turning: tuple[Tensor | None, ...]
+    layout: dict[str, Any]
+    softmax: dict[str, Any]
+
+    @property
+    def rows(self) -> int:
+        return len(self.row_starts) - 1
+
+    @property
+    def head_bytes(self) -> int:
+        return self.block * self.qkv.itemsize
+
+    def block_tokens(self, key_bytes: int, most: int) -> int:
+        return min(max(key_bytes // self.head_bytes, MIN_DOT), most)
+
+    def splits(self, units: int, warps: int, most: int) -> int:
+        """Enough programs to fill the device. A power of two, which keeps the compiled variants few."""
+        room = _WARPS_PER_PROCESSOR * processors(self.qkv.device) // (units * warps)
+        return 1 << max(1, min(room, most)).bit_length() - 1 if units <= len(self.arrivals) else 1
+
+    def parts(self, units: int, each: int, lanes: int) -> Tensor:
+        floats = units * each * part_floats(lanes, self.block) if each > 1 else 1
+        return self.qkv.new_empty(floats, dtype=torch.float32)
 
 
 def attend(
@@ -46,98 +90,103 @@ def attend(
     deterministic: bool,
 ) -> Tensor:
     pages, page_tokens, kv_heads, width = plane.shape[-4:]
-    tokens, group = len(qkv), qkv.shape[1] // (width * kv_heads) - 2
-    block, block_group = max(MIN_DOT, triton.next_power_of_2(width)), triton.next_power_of_2(group)
-    out = qkv.new_empty(tokens, kv_heads * group * width)
-    cache = (
-        plane[0],
-        plane[1],
-        page_table,
-        page_table.stride(0),
-        slots,
-        positions,
-        depths,
-        exits,
-        pages * page_tokens,
+    group, block = qkv.shape[1] // (width * kv_heads) - 2, max(MIN_DOT, triton.next_power_of_2(width))
+    layout = {"KV_HEADS": kv_heads, "GROUP": group, "WIDTH": width, "BLOCK": block, "PAGE": page_tokens}
+    step = _Step(
+        qkv.new_empty(len(qkv), kv_heads * group * width), qkv, row_starts, sinks, arrivals,
+        kv_heads, group, block, None if query_gain is None else eps,
+        (*plane, page_table, page_table.stride(0), slots, positions, depths, exits, pages * page_tokens),
+        (turns, query_gain, key_gain),
+        layout | dependent(qkv.device),
+        {"SCALE": width**-0.5 * LOG2_E.value, "WINDOW": window},
+    )  # fmt: skip
+    longest_row = 1 if decode else longest_row
+    lanes = triton.next_power_of_2(group * longest_row)  # For a whole row.
+    few = 0 < longest_row <= MIN_DOT and max(MIN_DOT, lanes) * step.head_bytes <= _MAX_FEW_QUERY_BYTES
+    if deterministic:
+        _in_order(step, decode, lanes if few or decode else 0, page_table.shape[1] * page_tokens)
+    elif decode:
+        _one_token(step, short or 0 < window <= SHORT_CONTEXT)
+    elif few:
+        _few_tokens(step, max(MIN_DOT, lanes))
+    else:
+        _by_tiles(step)
+    return step.out
+
+
+def _one_token(step: _Step, short: bool) -> None:
+    rows = len(step.qkv)
+    by_head, far = short and rows <= _MAX_ROWS_BY_HEAD, not short and rows <= FEW_ROWS
+    heads = 1 if by_head else step.group
+    programs, real_lanes = step.kv_heads * step.group // heads, triton.next_power_of_2(heads)
+    most = min(_MAX_SPLITS, _MAX_MERGED_VALUES // (real_lanes * step.block))
+    if far:
+        block_tokens, warps, most = step.block_tokens(_FAR_KEY_BYTES, _MAX_FAR_TOKENS), 4, 2 * most
+    else:
+        block_tokens = step.block_tokens(_NEAR_KEY_BYTES, _MAX_NEAR_TOKENS)
+        warps = 4 if block_tokens != 32 else 1 if by_head else 2
+    # Few of a short context's splits have any keys, and the others end at once.
+    splits = (
+        most
+        if by_head and rows * programs <= len(step.arrivals)
+        else step.splits(rows * programs, warps, most)
     )
-    turning, norm_eps = (turns, query_gain, key_gain), None if query_gain is None else eps
-    common = {"KV_HEADS": kv_heads, "GROUP": group, "WIDTH": width, "BLOCK": block, "PAGE": page_tokens}
-    common |= dependent(qkv.device)
-    softmax = {"SCALE": width**-0.5 * LOG2_E.value, "WINDOW": window}
-    block_tokens = min(max(_DECODE_KEY_BYTES // (block * qkv.itemsize), MIN_DOT), _MAX_DECODE_TOKENS)
-    rows = len(row_starts) - 1
-
-    if decode and not deterministic:
-        heads = 1 if T.get("by_head", short) else group
-        units, real_lanes = tokens * kv_heads * group // heads, triton.next_power_of_2(heads)
-        # Heads that share no keys leave a program little to do but wait, which more warps shorten.
-        warps = T.get("warps", 2 if block_tokens == 32 and (heads > 1 or tokens > 1) else 4)
-        splits = _splits(units * warps, real_lanes * block, qkv.device) if units <= len(arrivals) else 1
-        splits = T.get("splits", splits)
-        attend_one_token[units // tokens, tokens, splits](
-            out, qkv, *cache, *turning, sinks, _parts(qkv, units, splits, real_lanes, block), arrivals, norm_eps,
-            **softmax, **common, HEADS=heads, LANES=1 if T.get("by_head", short) else max(MIN_DOT, real_lanes), REAL_LANES=real_lanes,
-            BLOCK_TOKENS=T.get("block", block_tokens), SPLITS=splits, EARLY=T.get("early", False), num_warps=warps, num_stages=T.get("stages", _DECODE_STAGES),
-        )  # fmt: skip
-        return out
-
-    real_lanes = triton.next_power_of_2(group * (1 if decode else longest_row))
-    lanes = max(MIN_DOT, real_lanes)
-    few = decode or (0 < longest_row <= MIN_DOT and lanes * block * qkv.itemsize <= _MAX_FEW_QUERY_BYTES)
-    if few and not deterministic:
-        units = rows * kv_heads
-        splits = _splits(units * 4, 1, qkv.device) if units <= len(arrivals) else 1
-        attend_few_tokens[kv_heads, rows + 1, splits](
-            out, qkv, *cache, row_starts, tokens, *turning, sinks, _parts(qkv, units, splits, lanes, block),
-            arrivals, norm_eps, **softmax, **common, LANES=lanes, NEW_TOKENS=MIN_DOT, BLOCK_TOKENS=block_tokens,
-            SPLITS=splits, num_stages=_DECODE_STAGES,
-        )  # fmt: skip
-        return out
-
-    store_tokens[(tokens,)](
-        out, qkv, *cache, *turning, norm_eps, **common,
-        BLOCK_HEADS=triton.next_power_of_2(kv_heads * group), BLOCK_KV_HEADS=triton.next_power_of_2(kv_heads),
+    attend_one_token[programs, rows, splits](
+        step.out, step.qkv, *step.cache, *step.turning, step.sinks,
+        step.parts(rows * programs, splits, real_lanes), step.arrivals, step.eps, **step.softmax,
+        **step.layout, HEADS=heads, LANES=1 if by_head else max(MIN_DOT, real_lanes), REAL_LANES=real_lanes,
+        BLOCK_TOKENS=block_tokens, SPLITS=splits, num_warps=warps, num_stages=_STAGES,
     )  # fmt: skip
-    shrink = 1 if block * qkv.itemsize <= 256 else 2  # Wide heads would overflow shared memory.
-    if not few:
-        lanes = real_lanes = max(T.get("lanes", _TILE_QUERIES) // shrink, block_group)
-    tile_tokens = real_lanes // group
-    units = (tokens if decode else most_tiles(tokens, rows, tile_tokens)) * kv_heads
-    common |= {
-        "LANES": lanes,
-        "BLOCK_TOKENS": T.get("block", _TILE_TOKENS) // shrink,
-        "num_warps": T.get("warps", _TILE_WARPS),
-    }
-    if not deterministic:
-        attend_tiles[(units,)](
-            out,
-            *cache,
-            row_starts,
-            rows,
-            sinks,
-            **softmax,
-            **common,
-            num_stages=T.get("stages", _TILE_STAGES),
-        )
-        return out
 
-    segments = triton.cdiv(page_table.shape[1] * page_tokens, SEGMENT.value)
-    splits = min(segments, T.get("room", 2) * processors(qkv.device) // units) if few else 1
-    shared = splits > 1 and units * segments * part_floats(real_lanes, block) <= _MAX_PART_FLOATS
-    attend_in_order[units, splits if shared else 1](
-        out, *cache, None if decode else row_starts, rows, sinks,
-        _parts(qkv, units, segments, real_lanes, block) if shared else None, segments, arrivals,
-        **softmax, **common, TILE_TOKENS=tile_tokens, REAL_LANES=real_lanes, num_stages=T.get("stages", _TILE_STAGES),
-        enable_fp_fusion=False,
+
+def _few_tokens(step: _Step, lanes: int) -> None:
+    units = step.rows * step.kv_heads
+    splits = step.splits(units, 4, _MAX_SPLITS)
+    attend_few_tokens[step.kv_heads, step.rows + 1, splits](
+        step.out, step.qkv, *step.cache, step.row_starts, len(step.qkv), *step.turning, step.sinks,
+        step.parts(units, splits, lanes), step.arrivals, step.eps, **step.softmax, **step.layout,
+        LANES=lanes, NEW_TOKENS=MIN_DOT, BLOCK_TOKENS=step.block_tokens(_NEAR_KEY_BYTES, _MAX_NEAR_TOKENS),
+        SPLITS=splits, num_stages=_STAGES,
     )  # fmt: skip
-    return out
 
 
-def _parts(like: Tensor, units: int, each: int, lanes: int, block: int) -> Tensor:
-    return like.new_empty(units * each * part_floats(lanes, block) if each > 1 else 1, dtype=torch.float32)
+def _store(step: _Step) -> None:
+    store_tokens[(len(step.qkv),)](
+        step.out, step.qkv, *step.cache, *step.turning, step.eps, **step.layout,
+        BLOCK_HEADS=triton.next_power_of_2(step.kv_heads * step.group),
+        BLOCK_KV_HEADS=triton.next_power_of_2(step.kv_heads),
+    )  # fmt: skip
 
 
-def _splits(warps: int, values_per_split: int, device: torch.device) -> int:
-    """Enough programs to fill the device. A power of two, which keeps the compiled variants few."""
-    room = _WARPS_PER_PROCESSOR * processors(device) // warps
-    return 1 << max(1, min(room, _MAX_SPLITS, _MAX_MERGED_VALUES // values_per_split)).bit_length() - 1
+def _tile(step: _Step) -> tuple[int, int]:
+    """Its lanes, and the tokens in a block of keys."""
+    shrink = 1 if step.head_bytes <= 256 else 2  # Wide heads would overflow shared memory.
+    return max(_TILE_LANES // shrink, triton.next_power_of_2(step.group)), _TILE_TOKENS // shrink
+
+
+def _by_tiles(step: _Step) -> None:
+    _store(step)
+    lanes, block_tokens = _tile(step)
+    attend_tiles[(most_tiles(len(step.qkv), step.rows, lanes // step.group) * step.kv_heads,)](
+        step.out, *step.cache, step.row_starts, step.rows, step.sinks, **step.softmax, **step.layout,
+        LANES=lanes, BLOCK_TOKENS=block_tokens, num_stages=_STAGES,
+    )  # fmt: skip
+
+
+def _in_order(step: _Step, decode: bool, row_lanes: int, context: int) -> None:
+    """`row_lanes` is 0 unless every row is short. Only the size of a block of keys changes the bits."""
+    _store(step)
+    (tile_lanes, block_tokens), segments = _tile(step), most_segments(context)
+    lanes = row_lanes or tile_lanes
+    units = (
+        len(step.qkv) if decode else most_tiles(len(step.qkv), step.rows, lanes // step.group)
+    ) * step.kv_heads
+    may_split = row_lanes and units * segments * part_floats(lanes, step.block) <= _MAX_PART_FLOATS
+    splits = step.splits(units, 2, segments) if may_split else 1
+    attend_in_order[units, splits](
+        step.out, *step.cache, None if decode else step.row_starts, step.rows, step.sinks,
+        step.parts(units, segments, lanes) if splits > 1 else None, segments, step.arrivals,
+        **step.softmax, **step.layout, TILE_TOKENS=lanes // step.group, LANES=max(MIN_DOT, lanes),
+        REAL_LANES=lanes, BLOCK_TOKENS=block_tokens, num_warps=2 if row_lanes and splits == 1 else 4,
+        num_stages=_STAGES, enable_fp_fusion=False,
+    )  # fmt: skip

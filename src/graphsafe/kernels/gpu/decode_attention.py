@@ -73,12 +73,9 @@ def attend_one_token(
     REAL_LANES: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
     SPLITS: tl.constexpr,
-    EARLY: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
     """A program has HEADS heads: a whole group, which reads its keys once, or a single head."""
-    if EARLY:
-        let_next_start(DEPENDENT)
     first_head, row, split = tl.program_id(0) * HEADS, tl.program_id(1), tl.program_id(2)
     kv_head, position = first_head // GROUP, tl.load(positions + row)
     first = tl.maximum(position - WINDOW + 1, 0) if WINDOW else 0
@@ -101,8 +98,7 @@ def attend_one_token(
         members = tl.arange(0, LANES)
         sink = load_sinks(sinks, first_head + members, (members < HEADS) & (split == 0))
     wait_for_previous(DEPENDENT)
-    if not EARLY:
-        let_next_start(DEPENDENT)  # Any sooner, and its weights would compete with the projection's.
+    let_next_start(DEPENDENT)  # Any sooner, and its weights would compete with the projection's.
 
     dtype: tl.constexpr = keys.dtype.element_ty
     token = qkv + row.to(tl.int64) * (GROUP + 2) * TOKEN_STRIDE

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from graphsafe.kernels.gpu.activations import apply_gate
 from graphsafe.kernels.gpu.expert_weights import fetch, unpack
-from graphsafe.kernels.gpu.launch import LINE, let_next_start, prefetch, wait_for_previous
+from graphsafe.kernels.gpu.launch import let_next_start, wait_for_previous
 from graphsafe.kernels.gpu.routing import NO_EXPERT
 
 
@@ -30,7 +30,6 @@ def multiply_groups(
     BLOCK_PAIRS: tl.constexpr,
     BLOCK_OUTPUTS: tl.constexpr,
     BLOCK_INPUTS: tl.constexpr,
-    PREFETCHED: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
     """A row of `out` for each pair. The product is gated unless ACTIVATION is None.
@@ -41,10 +40,6 @@ def multiply_groups(
     PARTS: tl.constexpr = (OUTPUTS + BLOCK_OUTPUTS - 1) // BLOCK_OUTPUTS
     tile, lanes = tl.program_id(0) // PARTS, tl.arange(0, BLOCK_PAIRS)
     outputs = tl.program_id(0) % PARTS * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)
-    if PREFETCHED:  # Routing is over, since the product before this one lets it start only after its wait.
-        chosen = tl.maximum(tl.load(experts + tile, cache_modifier=".cg"), 0).to(tl.int64)
-        firsts = (chosen * OUTPUTS + tl.minimum(outputs, OUTPUTS - 1))[:, None] * INPUTS
-        prefetch(weight + firsts + tl.minimum(tl.arange(0, PREFETCHED // LINE) * LINE, INPUTS - 1), DEPENDENT)
     wait_for_previous(DEPENDENT)
     let_next_start(DEPENDENT)
     if order is None:

@@ -10,7 +10,6 @@ from graphsafe.kernels.gpu.expert_groups import add_shares, multiply_groups
 from graphsafe.kernels.gpu.expert_vectors import experts_down, experts_up
 from graphsafe.kernels.gpu.launch import MIN_DOT, dependent
 from graphsafe.kernels.gpu.norms import normed
-from graphsafe.kernels.gpu.products import Tile
 from graphsafe.kernels.gpu.routing import choose_experts, sort_pairs
 
 _Matrix = tuple[Tensor, Tensor | None, Tensor | None]  # Weight, scales and bias.
@@ -20,8 +19,8 @@ _SPARSE, _PACKED_SPARSE = 8, 1
 # The weights that a matrix-vector program holds in registers, and how many columns make a tile.
 _UP_BYTES, _DOWN_BYTES, _TILE_COLUMNS, _MOST_ROWS = 32 << 10, 64 << 10, 1024, 32
 _MOST_PAIRS, _GROUP_OUTPUTS, _GROUP_INPUT_BYTES, _GROUP_STAGES = 128, 64, 128, 3
+_LONE_STAGES = 6  # With few programs, each must keep more bytes in flight.
 _BLOCK = 1024
-T: dict = {}
 
 
 def route(
@@ -119,12 +118,11 @@ def _in_tiles(
     tiles = pairs // block_pairs + min(count, pairs) if grouped else pairs
 
     def multiply(out: Tensor, x: Tensor, matrix: _Matrix, *activation: str | float | None) -> None:
-        tile = Tile(block_pairs, _GROUP_OUTPUTS, _GROUP_INPUT_BYTES // x.itemsize, 4, _GROUP_STAGES)
-        tile = T.get("up" if activation[0] else "down", tile)
-        multiply_groups[(tiles * triton.cdiv(out.shape[1], tile.outputs),)](
+        multiply_groups[(tiles * triton.cdiv(out.shape[1], _GROUP_OUTPUTS),)](
             out, x, order, counts, experts, *matrix, *activation, pairs // len(x), count, out.shape[1],
-            x.shape[1], triton.next_power_of_2(count), tile.rows, tile.outputs, tile.inputs, tile.prefetched,
-            **launch, num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=False,
+            x.shape[1], triton.next_power_of_2(count), block_pairs, _GROUP_OUTPUTS,
+            _GROUP_INPUT_BYTES // x.itemsize, **launch, num_stages=_GROUP_STAGES if grouped else _LONE_STAGES,
+            enable_fp_fusion=False,
         )  # fmt: skip
 
     made = stream.new_empty(pairs, hidden)

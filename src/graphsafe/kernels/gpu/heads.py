@@ -107,7 +107,7 @@ def open_cache(
     PAGE: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> tl.tuple:
-    """One head's keys and values at this token's depth, its pages, and for a looped model what finds exits."""
+    """One head's keys and values at this token's depth, its pages, and in a looped model its exits."""
     table_row, depth = tl.load(slots + token).to(tl.int64) * table_stride, depth_of(depths, token)
     head = depth * plane_stride * TOKEN_STRIDE + kv_head * WIDTH
     cache: tl.tuple = (keys + head, values + head, page_table + table_row)

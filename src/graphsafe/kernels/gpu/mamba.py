@@ -10,8 +10,7 @@ from graphsafe.kernels.gpu.mamba_steps import scan_tokens
 from graphsafe.kernels.gpu.mamba_update import update_one_token
 from graphsafe.kernels.gpu.tiles import most_tiles
 
-_UPDATE_VALUES, _SCAN_VALUES = 2048, 4096  # Of the state, for one program.
-_STEP_VALUES, _STEP_WARPS = 512, 1
+_UPDATE_VALUES, _SCAN_VALUES, _STEP_VALUES = 2048, 4096, 512  # Of the state, for one program.
 _MAX_CHUNK, _CHUNK_VALUES = 64, 8192
 _SCAN_STAGES = 2  # Never 1: ptxas 12.8 then computes a wrong shared-memory address for the transposed B.
 _CONV_TOKENS, _CONV_CHANNELS = 16, 128  # A row's first tile must hold every token that reads the ring.
@@ -67,7 +66,7 @@ def recur(
     if deterministic:
         block_width = min(triton.next_power_of_2(width), _STEP_VALUES // block_size)
         scan_tokens[heads * triton.cdiv(width, block_width), rows](
-            *rest, **ssm, **launch, BLOCK_WIDTH=block_width, num_warps=_STEP_WARPS, enable_fp_fusion=False
+            *rest, **ssm, **launch, BLOCK_WIDTH=block_width, num_warps=1, enable_fp_fusion=False
         )
         return out
     few = rows * heads < processors(projected.device)  # Then each head is cut finer, to fill the device.

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from graphsafe.kernels.gpu.heads import NO_SCORE
 
-_LOADED_AT_ONCE = tl.constexpr(4)
+_LOADED_AT_ONCE = tl.constexpr(8)
 
 
 @triton.jit
@@ -18,7 +18,7 @@ def arrives_last(arrival: tl.tensor, programs: tl.tensor) -> tl.tensor:
 @triton.jit
 def as_part(top: tl.tensor, total: tl.tensor, weighted: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     total = tl.maximum(total, 1e-30)  # A window may hide all of a part from some lanes.
-    return weighted / total[:, None], top + tl.log2(total)
+    return weighted * (1 / total)[:, None], top + tl.log2(total)
 
 
 @triton.jit
@@ -54,13 +54,18 @@ def merged_in_turn(
     """Any number of parts, each added by `add_part` to a softmax that begins with this top and total."""
     LANES: tl.constexpr = top.shape[0]
     weighted, channels = tl.zeros([LANES, BLOCK], tl.float32), tl.arange(0, BLOCK)[None, :]
-    for start in range(0, count, _LOADED_AT_ONCE):
-        for offset in tl.static_range(_LOADED_AT_ONCE):
+    AT_ONCE: tl.constexpr = _LOADED_AT_ONCE if LANES * BLOCK <= 1024 else _LOADED_AT_ONCE // 2
+    for start in range(0, count, AT_ONCE):
+        loaded: tl.tuple = ()
+        for offset in tl.static_range(AT_ONCE):
             own = parts + ((first + start + offset) * LANES + tl.arange(0, LANES)) * (BLOCK + 4)
             live = start + offset < count
             log_total = tl.load(own + BLOCK, mask=live, other=NO_SCORE, cache_modifier=".cg")
-            result = tl.load(own[:, None] + channels, mask=live, other=0.0, cache_modifier=".cg")
-            top, total, weighted = add_part(top, total, weighted, result, log_total)
+            loaded += (
+                (tl.load(own[:, None] + channels, mask=live, other=0.0, cache_modifier=".cg"), log_total),
+            )
+        for offset in tl.static_range(AT_ONCE):
+            top, total, weighted = add_part(top, total, weighted, loaded[offset][0], loaded[offset][1])
     return weighted / total[:, None]
 
 

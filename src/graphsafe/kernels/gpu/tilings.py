@@ -1,0 +1,89 @@
+"""How a product is cut among programs. It follows from shapes and the device, as fitted on an H100."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+
+from graphsafe.kernels.gpu.launch import MIN_DOT, processors, shared_memory
+from graphsafe.kernels.gpu.tile_products import PIECE
+
+# The weights that a vector product's program holds in registers. Small matrices need more programs.
+_VECTOR_BYTES, _SMALL_VECTOR_BYTES, _SMALL_SIDE = 32 << 10, 16 << 10, 2048
+_LONG_INPUTS = 3072
+# So small a matrix is read sooner than one chain of sums ends. A second chain halves the largest tile.
+_MAX_STRANDED_BYTES = 16 << 20
+
+
+class Tile(NamedTuple):
+    rows: int
+    outputs: int  # Rows of the weight. If it is gated, gates and values alternate.
+    inputs: int
+    warps: int
+    stages: int
+    prefetched: int = 0  # How many inputs' weights go to the L2 cache during the wait.
+    stranded: bool = False
+
+    def programs(self, rows: int, outputs: int) -> int:
+        return triton.cdiv(rows, self.rows) * triton.cdiv(outputs, self.outputs)
+
+
+_FLOAT32 = Tile(16, 32, 32, 4, 2)
+_LARGEST = Tile(128, 256, 64, 8, 4)
+# From the smallest up, each with how many programs fit on a processor.
+_LADDER = (
+    (Tile(64, 16, 128, 4, 6, 1024), 1),
+    (Tile(64, 32, 128, 4, 6, 1024), 1),
+    (Tile(64, 64, 128, 4, 6, 512), 1),
+    (Tile(64, 128, 128, 4, 4, 256), 1),
+    (Tile(64, 128, 64, 4, 4, 256), 2),
+    (Tile(128, 128, 64, 8, 6, 256), 1),
+)
+_ONE_ROW_OF_TILES = (*_LADDER[:3], (Tile(64, 64, 64, 4, 6, 256), 2), (_LADDER[4][0], 1 << 30))
+
+
+def vector_tile(outputs: int, inputs: int, column_bytes: int) -> tuple[int, int]:
+    """How many outputs and inputs."""
+    block_inputs = min(triton.next_power_of_2(inputs), _VECTOR_BYTES // column_bytes)
+    tile_bytes = _SMALL_VECTOR_BYTES if min(inputs, outputs) < _SMALL_SIDE else _VECTOR_BYTES
+    if outputs <= _SMALL_SIDE and 2 * _SMALL_SIDE < inputs < block_inputs * 3 // 4:
+        # Padded tiles would take registers that all its programs need to be resident at once.
+        block_inputs, tile_bytes = _SMALL_SIDE, _SMALL_VECTOR_BYTES
+    return max(1, tile_bytes // column_bytes // block_inputs), block_inputs
+
+
+def matrix_tile(rows: int, weight: torch.Tensor, deterministic: bool) -> Tile:
+    """If `deterministic`, the weight alone decides whether it is stranded, which changes the bits."""
+    if weight.itemsize == 4:  # No matrix unit does float32.
+        return _FLOAT32
+    (outputs, inputs), units = weight.shape, processors(weight.device)
+    if rows <= MIN_DOT:
+        tile = _flat_tile(rows, outputs, inputs, units)
+    else:  # The smallest whose programs all run at once.
+        ladder = _ONE_ROW_OF_TILES if rows <= _LADDER[0][0].rows else _LADDER
+        tile = next((it for it, each in ladder if it.programs(rows, outputs) <= each * units), _LARGEST)
+    if weight.nbytes <= _MAX_STRANDED_BYTES and (deterministic or rows <= MIN_DOT):
+        tile = _stranded(tile)
+    stage_bytes = (tile.rows + tile.outputs + 1) * tile.inputs * weight.itemsize
+    return tile._replace(stages=max(2, min(tile.stages, shared_memory(weight.device) // stage_bytes)))
+
+
+def _stranded(tile: Tile) -> Tile:
+    if tile.inputs < 2 * PIECE.value:
+        tile = tile._replace(outputs=min(tile.outputs, 128), inputs=2 * PIECE.value, stages=3)
+    return tile._replace(stranded=True)
+
+
+def _flat_tile(rows: int, outputs: int, inputs: int, units: int) -> Tile:
+    """A program that has a processor to itself must keep more bytes in flight.
+
+    Others leave room for the next kernel to start beside them.
+    """
+    height, each = MIN_DOT if rows > MIN_DOT // 2 else MIN_DOT // 2, triton.cdiv(outputs, MIN_DOT * units)
+    if each == 1:
+        return (
+            Tile(height, 16, 256, 2, 9, 2048) if inputs >= _LONG_INPUTS else Tile(height, 16, 256, 2, 4, 1024)
+        )
+    if each == 2:
+        return Tile(height, 16, 256, 2, 5 if height == MIN_DOT else 7, 1024)
+    return Tile(height, 32, 128, 2, 4, 512) if height == MIN_DOT else Tile(height, 16, 256, 2, 3, 1024)
