@@ -38,7 +38,7 @@ def test_triton_matches_the_twin(device, dtype, rows, outputs, inputs, activatio
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("outputs", "inputs"), [(1030, 1000), (4608, 2048)], ids=["stranded", "one chain"])
+@pytest.mark.parametrize(("outputs", "inputs"), [(1030, 1000), (4608, 2048)])
 @pytest.mark.parametrize("gated", [False, True])
 def test_deterministic_rows_have_the_same_bits_in_every_tiling(outputs, inputs, gated):
     x, gain, weight = (

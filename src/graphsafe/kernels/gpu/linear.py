@@ -79,7 +79,7 @@ def project(
     if gain is not None and not (takes_gain and (deterministic or rows <= _MAX_NORMED_ROWS)):
         x, gain = normed(x, gain, eps), None
     if tiled:
-        _by_tiles(out, x, weight, bias, gain, eps, matrix_tile(rows, weight, deterministic), shared)
+        _by_tiles(out, x, weight, bias, gain, eps, matrix_tile(rows, weight), shared)
     else:
         _by_cublas(out, x, weight, bias, shared)
 
@@ -99,13 +99,13 @@ def _by_tiles(
     if gain is not None and rows > _MAX_NORMED_ROWS:
         gained, scales = torch.empty_like(x), x.new_empty(rows, dtype=torch.float32)
         apply_gain[triton.cdiv(rows, _GAINED_ROWS), 1 + triton.cdiv(inputs, _GAINED_INPUTS)](
-            gained, scales, x, gain, rows, inputs, eps, _GAINED_ROWS, _GAINED_INPUTS, tile.stranded,
+            gained, scales, x, gain, rows, inputs, eps, _GAINED_ROWS, _GAINED_INPUTS,
             **dependent(x.device), num_warps=2, num_stages=3, enable_fp_fusion=False,
         )  # fmt: skip
         x, gain = gained, None
     multiply_tiles[(tile.programs(rows, len(weight)),)](
         out, x, weight, bias, gain, scales, rows, out.shape[1], inputs, None if gain is None else eps,
-        tile.rows, tile.outputs, tile.inputs, tile.prefetched, tile.stranded, **shared,
+        tile.rows, tile.outputs, tile.inputs, tile.prefetched, **shared,
         num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=False,
     )  # fmt: skip
 

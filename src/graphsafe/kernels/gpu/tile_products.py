@@ -1,7 +1,6 @@
 """A product on the matrix units, with what follows it fused in, and often the norm before it.
 
-Each output adds its terms from left to right, so its bits do not depend on the tile that it falls in. That is
-a chain, in which each instruction waits for the last. A *stranded* product has two, and they take turns.
+Each output adds its terms from left to right, so its bits do not depend on the tile that it falls in.
 """
 
 import triton
@@ -9,8 +8,6 @@ import triton.language as tl
 
 from graphsafe.kernels.gpu.activations import activate
 from graphsafe.kernels.gpu.launch import LINE, let_next_start, prefetch, wait_for_previous
-
-PIECE = tl.constexpr(64)
 
 
 @triton.jit
@@ -31,7 +28,6 @@ def apply_gain(
     EPS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_INPUTS: tl.constexpr,
-    STRANDED: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
     """What `multiply_tiles` does with a gain, for tiles that are too large to do it themselves.
@@ -43,17 +39,12 @@ def apply_gain(
     tokens, part = tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS), tl.program_id(1)
     at, real = tokens[:, None].to(tl.int64) * inputs, tokens[:, None] < rows
     if part == 0:
-        WIDTH: tl.constexpr = PIECE if STRANDED else BLOCK_INPUTS
         squares = tl.zeros([BLOCK_ROWS, BLOCK_ROWS], tl.float32)
-        other_squares = squares
         for start in range(0, inputs, BLOCK_INPUTS):
-            for offset in tl.static_range(0, BLOCK_INPUTS, WIDTH):
-                piece = start + offset + tl.arange(0, WIDTH)[None, :]
-                some = tl.load(x + at + piece, mask=real & (piece < inputs), other=0.0)
-                squares = tl.dot(some, tl.trans(some), squares)
-                if STRANDED:
-                    squares, other_squares = other_squares, squares
-        tl.store(scales + tokens, _scales(squares + other_squares, inputs, EPS), mask=tokens < rows)
+            piece = start + tl.arange(0, BLOCK_INPUTS)[None, :]
+            some = tl.load(x + at + piece, mask=real & (piece < inputs), other=0.0)
+            squares = tl.dot(some, tl.trans(some), squares)
+        tl.store(scales + tokens, _scales(squares, inputs, EPS), mask=tokens < rows)
     else:
         columns = (part - 1) * BLOCK_INPUTS + tl.arange(0, BLOCK_INPUTS)[None, :]
         values = tl.load(x + at + columns, mask=real & (columns < inputs))
@@ -77,7 +68,6 @@ def multiply_tiles(
     BLOCK_OUTPUTS: tl.constexpr,
     BLOCK_INPUTS: tl.constexpr,
     PREFETCHED: tl.constexpr,
-    STRANDED: tl.constexpr,
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
     ACCUMULATE: tl.constexpr,
@@ -97,25 +87,18 @@ def multiply_tiles(
     wait_for_previous(DEPENDENT)
 
     x += tokens[:, None].to(tl.int64) * inputs
-    WIDTH: tl.constexpr = PIECE if STRANDED else BLOCK_INPUTS
     y = tl.zeros([BLOCK_ROWS, BLOCK_OUTPUTS], tl.float32)
     squares = tl.zeros([BLOCK_ROWS, BLOCK_ROWS], tl.float32)
-    other_y, other_squares = y, squares
     for start in range(0, inputs, BLOCK_INPUTS):
-        for offset in tl.static_range(0, BLOCK_INPUTS, WIDTH):
-            columns = start + offset + tl.arange(0, WIDTH)[None, :]
-            weights = tl.load(weight + columns, mask=columns < inputs, other=0.0)
-            values = tl.load(x + columns, mask=(tokens[:, None] < rows) & (columns < inputs), other=0.0)
-            if gain is not None:
-                squares = tl.dot(values, tl.trans(values), squares)
-                values *= tl.load(gain + columns, mask=columns < inputs, other=0.0)
-            y = tl.dot(values, tl.trans(weights), y, input_precision="ieee")
-            if STRANDED:
-                y, other_y, squares, other_squares = other_y, y, other_squares, squares
-    if STRANDED:
-        y += other_y
+        columns = start + tl.arange(0, BLOCK_INPUTS)[None, :]
+        weights = tl.load(weight + columns, mask=columns < inputs, other=0.0)
+        values = tl.load(x + columns, mask=(tokens[:, None] < rows) & (columns < inputs), other=0.0)
+        if gain is not None:
+            squares = tl.dot(values, tl.trans(values), squares)
+            values *= tl.load(gain + columns, mask=columns < inputs, other=0.0)
+        y = tl.dot(values, tl.trans(weights), y, input_precision="ieee")
     if gain is not None:
-        y *= _scales(squares + other_squares, inputs, EPS)[:, None]
+        y *= _scales(squares, inputs, EPS)[:, None]
     if scales is not None:
         y *= tl.load(scales + tokens, mask=tokens < rows, other=0.0)[:, None]
     if bias is not None:

@@ -6,13 +6,10 @@ import torch
 import triton
 
 from graphsafe.kernels.gpu.launch import MIN_DOT, processors, shared_memory
-from graphsafe.kernels.gpu.tile_products import PIECE
 
 # The weights that a vector product's program holds in registers. Small matrices need more programs.
 _VECTOR_BYTES, _SMALL_VECTOR_BYTES, _SMALL_SIDE = 32 << 10, 16 << 10, 2048
 _LONG_INPUTS = 3072
-# So small a matrix is read sooner than one chain of sums ends. A second chain halves the largest tile.
-_MAX_STRANDED_BYTES = 16 << 20
 
 
 class Tile(NamedTuple):
@@ -22,7 +19,6 @@ class Tile(NamedTuple):
     warps: int
     stages: int
     prefetched: int = 0  # How many inputs' weights go to the L2 cache during the wait.
-    stranded: bool = False
 
     def programs(self, rows: int, outputs: int) -> int:
         return triton.cdiv(rows, self.rows) * triton.cdiv(outputs, self.outputs)
@@ -52,8 +48,7 @@ def vector_tile(outputs: int, inputs: int, column_bytes: int) -> tuple[int, int]
     return max(1, tile_bytes // column_bytes // block_inputs), block_inputs
 
 
-def matrix_tile(rows: int, weight: torch.Tensor, deterministic: bool) -> Tile:
-    """If `deterministic`, the weight alone decides whether it is stranded, which changes the bits."""
+def matrix_tile(rows: int, weight: torch.Tensor) -> Tile:
     if weight.itemsize == 4:  # No matrix unit does float32.
         return _FLOAT32
     (outputs, inputs), units = weight.shape, processors(weight.device)
@@ -62,16 +57,8 @@ def matrix_tile(rows: int, weight: torch.Tensor, deterministic: bool) -> Tile:
     else:  # The smallest whose programs all run at once.
         ladder = _ONE_ROW_OF_TILES if rows <= _LADDER[0][0].rows else _LADDER
         tile = next((it for it, each in ladder if it.programs(rows, outputs) <= each * units), _LARGEST)
-    if weight.nbytes <= _MAX_STRANDED_BYTES and (deterministic or rows <= MIN_DOT):
-        tile = _stranded(tile)
     stage_bytes = (tile.rows + tile.outputs + 1) * tile.inputs * weight.itemsize
     return tile._replace(stages=max(2, min(tile.stages, shared_memory(weight.device) // stage_bytes)))
-
-
-def _stranded(tile: Tile) -> Tile:
-    if tile.inputs < 2 * PIECE.value:
-        tile = tile._replace(outputs=min(tile.outputs, 128), inputs=2 * PIECE.value, stages=3)
-    return tile._replace(stranded=True)
 
 
 def _flat_tile(rows: int, outputs: int, inputs: int, units: int) -> Tile:

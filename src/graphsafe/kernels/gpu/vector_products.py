@@ -37,6 +37,7 @@ def multiply_vectors(
     columns = tl.arange(0, BLOCK_INPUTS)
     tile = weight + own[:, None].to(tl.int64) * INPUTS + columns[None, :]
     sums: tl.tuple = ()
+    residuals: tl.tuple = ()
     for _ in tl.static_range(ROWS):
         sums += (
             (
@@ -54,6 +55,9 @@ def multiply_vectors(
             gains = tl.load(gain + start + columns, mask=live, other=0.0)
         if start == 0:
             wait_for_previous(DEPENDENT)
+            if ACCUMULATE:
+                for row in tl.static_range(ROWS):
+                    residuals += (tl.load(out + row * OUTPUTS + own),)
         vectors: tl.tuple = ()
         for row in tl.static_range(ROWS):
             vectors += (tl.load(x + row * INPUTS + start + columns, mask=live, other=0.0),)
@@ -84,7 +88,7 @@ def multiply_vectors(
         if GATED:
             y *= up
         if ACCUMULATE:
-            y += tl.load(out + row * OUTPUTS + own).to(tl.float32)
+            y += residuals[row].to(tl.float32)
         results += (y,)
     for row in tl.static_range(ROWS):  # Last, since no load could be moved above a store.
         tl.store(out + row * OUTPUTS + outputs, results[row], mask=outputs < OUTPUTS)
