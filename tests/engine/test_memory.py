@@ -102,7 +102,7 @@ def test_all_graphs_together_take_under_a_gigabyte(shape, name):
         sizes, limits = range(1, 257), device_step(llm).limits
         decodes = {pad("decode", rows, rows, limits) for rows in sizes}
         mixed = {pad("mixed", 8 * size, rows, limits) for size in sizes for rows in (1, 8, 64, 256)}
-        llm._driver.loop.prepare()
+        llm.prepare()
         graphs = llm.stats().graphs
     print(f"{graphs.graphs} graphs take {graphs.bytes / 2**20:.0f} MiB")
     assert graphs.graphs == 3 * len(decodes) + len(mixed)
@@ -128,7 +128,7 @@ def test_a_prepared_engine_with_loops_or_drafts_captures_nothing_more(device, ti
         kv_cache_tokens=512,
     )
     llm._driver.loop.runner.executor.rehearses = True  # A CPU would not.
-    llm._driver.loop.prepare()
+    llm.prepare()
     before = llm.stats().graphs
     llm.generate(random_prompts(1, 40, 7, 3, 22, 5, 9, 2), [greedy(5 * it, logprobs=1) for it in range(1, 9)])
     after = llm.stats()
@@ -148,7 +148,7 @@ def test_no_request_needs_a_kernel_that_preparing_did_not_compile(long_talker, m
     binaries, options = set(), {"max_num_seqs": 3, "max_num_batched_tokens": 64, "kv_cache_tokens": 2048}
     monkeypatch.setattr(JITFunction, "run", run)
     llm = LLM(long_talker(), dtype="bfloat16", deterministic=deterministic, **options)
-    llm._driver.loop.prepare()
+    llm.prepare()
     prepared, captures = set(binaries), llm.stats().graphs.captures
     for params in (
         greedy(4, prompt_logprobs=1, logprobs=5),

@@ -89,7 +89,7 @@ def test_other_modes_with_drafts_and_preemption(tiny, main, other, graphs):
 @pytest.mark.parametrize(("main", "other"), [("cuda:0", "cuda")])
 def test_preparing_captures_the_other_gpus_graphs_too(tiny, main, other):
     llm = load(tiny(), main, device_map={0: main, 1: other}, max_num_seqs=4)
-    llm._driver.loop.prepare()
+    llm.prepare()
     before = llm.stats().graphs
     assert_matches_the_oracle(llm, "llama", tiny())
     after = llm.stats().graphs

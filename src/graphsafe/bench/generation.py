@@ -60,7 +60,7 @@ def graph_memory(subject: Subject, job: Job) -> Iterator[Row]:
     """On a new engine, as a server does it: the largest graph comes first, and the rest fit in its memory."""
     subject.release()
     llm, started = subject.engine(), time.perf_counter()
-    llm._scope().driver.loop.prepare()
+    llm.prepare()
     seconds, graphs = time.perf_counter() - started, llm.stats().graphs
     yield Row("all graphs", "MiB", graphs.bytes / 2**20, notes={"graphs": graphs.graphs, "seconds": seconds})
 

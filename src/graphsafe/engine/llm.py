@@ -129,6 +129,10 @@ class LLM:
         """A prompt or conversation as a value that can be extended, forked and scored, with asyncio."""
         return self._scope().context(prompt)
 
+    def prepare(self) -> None:
+        """On a GPU, compile and capture every step now, so that no request waits for that."""
+        self._driver.loop.prepare()
+
     def reset_prefix_cache(self) -> None:
         self._driver.loop.forget_prefixes()
 

@@ -93,7 +93,7 @@ def serve(llm: LLM, settings: Settings, bound: socket.socket, say: Callable[[str
             await signalled.wait()
             say("draining")
 
-    llm._scope().driver.loop.prepare()
+    llm.prepare()
     sys.setswitchinterval(_SWITCH_SECONDS)
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # Waking its pool costs more than a prompt.
     _allow_many_connections()

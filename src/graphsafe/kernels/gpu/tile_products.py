@@ -86,6 +86,11 @@ def multiply_tiles(
         prefetch(weight + tl.minimum(tl.arange(0, PREFETCHED // LINE) * LINE, inputs - 1)[None, :], DEPENDENT)
     wait_for_previous(DEPENDENT)
 
+    own = first + tl.arange(0, BLOCK_OUTPUTS // PAIR)[None, :]
+    at, live = out + tokens[:, None].to(tl.int64) * outputs + own, (tokens[:, None] < rows) & (own < outputs)
+    SMALL: tl.constexpr = BLOCK_ROWS * BLOCK_OUTPUTS <= 2048
+    if ACCUMULATE and SMALL:  # There are registers to spare, so it arrives during the loop.
+        residual = tl.load(at, mask=live, other=0.0)
     x += tokens[:, None].to(tl.int64) * inputs
     y = tl.zeros([BLOCK_ROWS, BLOCK_OUTPUTS], tl.float32)
     squares = tl.zeros([BLOCK_ROWS, BLOCK_ROWS], tl.float32)
@@ -108,8 +113,6 @@ def multiply_tiles(
         result = activate(gate, ACTIVATION) * up
     else:
         result = activate(y, ACTIVATION)
-    own = first + tl.arange(0, BLOCK_OUTPUTS // PAIR)[None, :]
-    at, live = out + tokens[:, None].to(tl.int64) * outputs + own, (tokens[:, None] < rows) & (own < outputs)
     if ACCUMULATE:
-        result += tl.load(at, mask=live, other=0.0).to(tl.float32)
+        result += (residual if SMALL else tl.load(at, mask=live, other=0.0)).to(tl.float32)
     tl.store(at, result, mask=live)
