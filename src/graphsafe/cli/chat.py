@@ -2,12 +2,15 @@
 
 import sys
 from contextlib import suppress
-from typing import Annotated
-
-from typer import Option
 
 from graphsafe.cli.answer import stream_answer
-from graphsafe.cli.options import ModelOptions, SamplingOptions, greedy_unless_asked, with_option_groups
+from graphsafe.cli.options import (
+    ModelOptions,
+    SamplingOptions,
+    System,
+    greedy_unless_asked,
+    with_option_groups,
+)
 from graphsafe.cli.terminal import note
 from graphsafe.errors import InputError
 
@@ -15,7 +18,7 @@ from graphsafe.errors import InputError
 @with_option_groups
 def chat(
     *,
-    system: Annotated[str | None, Option(help="A system message.")] = None,
+    system: System = None,
     engine: ModelOptions,
     sampling: SamplingOptions,
 ) -> None:

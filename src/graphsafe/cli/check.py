@@ -11,7 +11,7 @@ from typing import Annotated
 from typer import Argument, Context, Option
 
 from graphsafe.cli.terminal import note, show
-from graphsafe.errors import InputError, first_line
+from graphsafe.errors import InputError, counted, first_line
 
 SETTINGS = {"allow_extra_args": True, "ignore_unknown_options": True, "allow_interspersed_args": False}
 _FOUND_SOMETHING = 1
@@ -42,9 +42,9 @@ def check(
     hazards, verified = sum(len(it.fallbacks) for it in stats), sum(it.verified for it in stats)
     unverified = sum(it.unverified for it in stats)
     counts = (
-        _count(len(called), "graphed function"),
-        f"{_count(verified, 'replay')} verified",
-        _count(hazards, "hazard"),
+        counted(len(called), "graphed function"),
+        f"{counted(verified, 'replay')} verified",
+        counted(hazards, "hazard"),
     )
     show(f"\n{', '.join(counts)}{f'; {unverified} not verified' if unverified else ''}\n")
     if not (verified or hazards):
@@ -97,7 +97,3 @@ def _run(script: Path, arguments: list[str]) -> bool:
     finally:
         sys.argv, sys.path[:] = argv, path
     return True
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"

@@ -16,7 +16,9 @@ from typer import Argument, Option
 from graphsafe.cli.answer import replay_summary, stream_answer
 from graphsafe.cli.options import (
     ModelOptions,
+    Raw,
     SamplingOptions,
+    System,
     greedy_unless_asked,
     require_template_for_system,
     uses_template,
@@ -46,8 +48,8 @@ def generate(
     output: Annotated[
         Path | None, Option("--output", "-o", help="Write results here, as JSON Lines.")
     ] = None,
-    system: Annotated[str | None, Option(help="A system message.")] = None,
-    raw: Annotated[bool, Option("--raw", help="Continue the text, without the chat template.")] = False,
+    system: System = None,
+    raw: Raw = False,
     engine: ModelOptions,
     sampling: SamplingOptions,
 ) -> None:

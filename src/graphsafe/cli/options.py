@@ -26,6 +26,8 @@ Dtype = Annotated[str, Option(help="auto, bfloat16, float16 or float32.")]
 Graphs = Annotated[
     str, Option(help="full; piecewise, to run attention eagerly; or off, to run everything so.")
 ]
+System = Annotated[str | None, Option(help="A system message.")]
+Raw = Annotated[bool, Option("--raw", help="Continue the text, without the chat template.")]
 SpeculativeJson = Annotated[
     str | None, Option(help="""JSON, such as {"method": "ngram", "num_speculative_tokens": 4}.""")
 ]

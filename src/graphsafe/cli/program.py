@@ -15,7 +15,9 @@ from typer.core import TyperCommand
 from graphsafe.cli.answer import replay_summary
 from graphsafe.cli.options import (
     ModelOptions,
+    Raw,
     SamplingOptions,
+    System,
     require_template_for_system,
     uses_template,
     with_option_groups,
@@ -52,8 +54,8 @@ def run_program(
         Argument(metavar="PROMPT [--OPTION VALUE]...", help="The question, and the program's own options."),
     ] = None,
     *,
-    system: Annotated[str | None, Option(help="A system message.")] = None,
-    raw: Annotated[bool, Option("--raw", help="Continue the text, without the chat template.")] = False,
+    system: System = None,
+    raw: Raw = False,
     as_json: Annotated[bool, Option("--json", help="Print the whole result, and not only its text.")] = False,
     engine: ModelOptions,
     sampling: SamplingOptions,

@@ -9,7 +9,7 @@ from html import escape
 from importlib.resources import files
 from pathlib import Path
 
-from graphsafe.errors import InputError, brief
+from graphsafe.errors import InputError, brief, counted
 from graphsafe.runtime.drawing import figures
 from graphsafe.runtime.drawing.outline import GraphOutline, Outline, Row, Segment
 from graphsafe.runtime.report import Fallback
@@ -42,10 +42,10 @@ def write(outlines: Sequence[Outline], path: str | os.PathLike[str]) -> None:
 def _function(outline: Outline, anchor: str) -> Iterator[str]:
     stats, shown = outline.stats, len(outline.graphs)
     yield f"<h1>{escape(outline.name)}</h1>"
-    held = _count(stats.graphs, "graph") + (
+    held = counted(stats.graphs, "graph") + (
         f", of which the latest {shown} are shown" * (stats.graphs > shown)
     )
-    calls = f"{_count(stats.calls, 'call')}: {stats.replays:,} replayed, {stats.eager_calls:,} eager"
+    calls = f"{counted(stats.calls, 'call')}: {stats.replays:,} replayed, {stats.eager_calls:,} eager"
     yield f"<p>{calls}. {held}.</p>"
     if not (stats.graphs or stats.fallbacks):
         yield '<p class="quiet">A function is captured at its second call with the same shapes.</p>'
@@ -79,7 +79,7 @@ def _graph(graph: GraphOutline, anchor: str) -> Iterator[str]:
 def _segment(segment: Segment, number: int, anchor: str) -> Iterator[str]:
     rows, critical, streams = segment.rows, segment.critical_path(), segment.plan.streams
     on_path, launches = set(critical), sum(row.launches for row in rows)
-    yield f"<h2>Segment {number}: {_count(len(rows), 'operation')} on {_count(streams, 'stream')}</h2>"
+    yield f"<h2>Segment {number}: {counted(len(rows), 'operation')} on {counted(streams, 'stream')}</h2>"
     length = f"The critical path has {sum(rows[it].launches for it in critical):,} of {launches:,} launches. "
     verdict = escape(segment.verdict[0].upper() + segment.verdict[1:])
     yield f'<p class="quiet">{length * (streams > 1)}{verdict}.</p>'
@@ -104,7 +104,3 @@ def _cells(row: Row) -> str:
 
 def _source(location: Location | None) -> str:
     return escape(linecache.getline(*location).strip()[:_MAX_SOURCE]) if location else ""
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
