@@ -6,6 +6,8 @@ import pytest
 
 from graphsafe.bench.catalog import CATALOG, RIVALS, Job, jobs_by_model
 from graphsafe.bench.results import Row
+from graphsafe.bench.workloads import WORKLOADS, Workload
+from graphsafe.cli import run
 
 
 def test_every_workload_has_a_runner_and_is_documented(pytestconfig):
@@ -62,3 +64,11 @@ def test_a_ratio_above_one_means_slower(unit, ratio):
 def test_bad_input_is_refused_in_one_line(refusal, arguments, message):
     (line,) = refusal(*arguments.split()).splitlines()
     assert message in line
+
+
+def test_a_workload_that_is_refused_costs_the_others_nothing(tiny, capsys, monkeypatch):
+    monkeypatch.setitem(WORKLOADS, "long", Workload("ms/token", 1, 4, 4))
+    assert run(["bench", str(tiny()), "-w", "prefill", "-w", "long", "--repeats=1", "--device=cpu"]) == 2
+    out, err = capsys.readouterr()
+    assert "long, ms/token" in out
+    assert "prefill needs a context of 2049" in err

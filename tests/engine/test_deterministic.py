@@ -2,10 +2,11 @@ import json
 import random
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
-from support.models import greedy, random_prompts
+from support.models import greedy, random_prompts, save_variant
 
 from graphsafe import LLM, InputError
 from graphsafe.bench.shapes import SHAPES
@@ -116,7 +117,7 @@ def test_no_schedule_changes_a_bit(device, tiny, name):
             for it in ("gemma3", "opt-norms-after", "dynamic-rope", "gpt-oss-mxfp4", "huginn", "mamba2")
         ),
         ("falcon-h1-biased", "float16"),
-        ("qwen3-moe", "float32"),
+        ("granite-moe", "float32"),
     ],
 )
 def test_other_families_and_dtypes(tiny, name, dtype):
@@ -137,7 +138,9 @@ def test_by_default_schedules_do_change_bits(device, tiny):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("shape", ["llama-3.2-1b", "qwen3-30b-a3b", "ouro-1.4b", "falcon-h1-0.5b"])
+@pytest.mark.parametrize(
+    "shape", ["llama-3.2-1b", "qwen3-30b-a3b", "gpt-oss-20b", "ouro-1.4b", "falcon-h1-0.5b"]
+)
 def test_two_hundred_schedules_at_real_widths(tmp_path, shape):
     (tmp_path / "config.json").write_text(json.dumps({**SHAPES[shape], "num_hidden_layers": 2}))
     options = {"load_format": "dummy", "dtype": "bfloat16", "max_model_len": 1200, "deterministic": True}
@@ -147,6 +150,24 @@ def test_two_hundred_schedules_at_real_widths(tmp_path, shape):
     print(shape, dict(counts))
     assert counts.pop("different") == 0
     assert all(counts.values())
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes", "length"),
+    [
+        ("falcon-h1-biased", {"mamba_d_ssm": 1024}, 250),
+        ("dynamic-rope", {"head_dim": 256, "num_attention_heads": 2, "max_position_embeddings": 128}, 520),
+    ],
+)
+def test_a_cpus_threads_may_part_in_the_middle_of_a_token(tmp_path, request, name, sizes, length):
+    def logprobs(chunk):
+        llm = LLM(folder, device="cpu", deterministic=True, graphs="off", max_num_batched_tokens=chunk)
+        return llm.generate(random_prompts(length), greedy(1, prompt_logprobs=0))[0].prompt_logprobs
+
+    folder = save_variant(name, tmp_path, num_hidden_layers=1, **sizes)
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(3)
+    assert logprobs(length) == logprobs(16)
 
 
 def test_tied_logprobs_come_in_the_order_of_their_tokens(device):

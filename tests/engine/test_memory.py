@@ -105,7 +105,7 @@ def test_all_graphs_together_take_under_a_gigabyte(shape, name):
         llm.prepare()
         graphs = llm.stats().graphs
     print(f"{graphs.graphs} graphs take {graphs.bytes / 2**20:.0f} MiB")
-    assert graphs.graphs == 3 * len(decodes) + len(mixed)
+    assert graphs.graphs == 3 * len(decodes) + sum(it.short for it in decodes) + len(mixed)
     assert graphs.bytes < 1e9
 
 

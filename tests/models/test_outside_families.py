@@ -11,7 +11,7 @@ from support.scaling import assert_matches_the_oracle, fork_workers, load
 
 from graphsafe import LLM, CheckpointError, InputError, register_model
 from graphsafe.cli import run
-from graphsafe.models import families
+from graphsafe.models import Parts, families
 from graphsafe.models.checkpoint import Checkpoint
 
 # Llama, under a name that transformers does not know.
@@ -115,6 +115,24 @@ def test_a_bad_registration_is_refused(model_type, build, options, cause):
     register_model("alpaca", max)  # The same again changes nothing.
     with pytest.raises(InputError, match=cause):
         register_model(model_type, build, options=options)
+
+
+@pytest.mark.parametrize(
+    ("layer", "cause"),
+    [
+        (lambda parts, at: [parts.mlp(f"{at}.mlp", None) for _ in range(2)], "gate_proj.weight' twice"),
+        (lambda parts, at: [parts.norm(f"{at}.input_layernorm")], "RMSNorm is not one"),
+        (lambda parts, at: [parts.attention(at, None, qkv_bias=0, out_bias=0, window=-3)], "window must"),
+    ],
+)
+def test_a_slip_in_a_builder_is_refused(folder, layer, cause):
+    def build(config, weights):
+        parts = Parts(config, weights)
+        return parts.decoder(parts.layers(lambda _, at: layer(parts, at)))
+
+    register_model("alpaca", build)
+    with pytest.raises(InputError, match=cause):
+        LLM(folder, device="cpu")
 
 
 def test_a_builder_that_returns_no_model_is_named(folder):

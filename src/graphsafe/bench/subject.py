@@ -21,6 +21,7 @@ from graphsafe.bench.shapes import SHAPES
 from graphsafe.bench.workloads import Prompts, random_prompts
 from graphsafe.engine import placement
 from graphsafe.engine.llm import LLM
+from graphsafe.errors import InputError
 from graphsafe.models.checkpoint import Built, Checkpoint
 
 Held = TypeVar("Held")
@@ -49,12 +50,21 @@ class Setup:
         return floor.bandwidth(self.device)
 
     def run(self, jobs: Mapping[str, list[Job]]) -> Iterator[Result]:
+        """A job that its model does not suit is reported at the end, and costs the others nothing."""
+        refusals: list[str] = []
         for model, its_jobs in jobs.items():
             with closing(Subject(self, model)) as subject:
                 for job in its_jobs:
+                    if job.rival and job.workload not in subject.measured:
+                        continue
                     about: dict[str, Any] = {"model": model, "workload": job.workload, "repeats": job.repeats}
-                    for row in pkgutil.resolve_name(f"{__package__}.{job.runner}")(subject, job):
-                        yield Result(**vars(row), **about, **self.conditions)
+                    try:
+                        for row in pkgutil.resolve_name(f"{__package__}.{job.runner}")(subject, job):
+                            yield Result(**vars(row), **about, **self.conditions)
+                    except InputError as error:
+                        refusals.append(str(error))
+        if refusals:
+            raise InputError("; ".join(dict.fromkeys(refusals)))
 
 
 class Subject:

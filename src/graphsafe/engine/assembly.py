@@ -87,7 +87,6 @@ def _assemble(arguments: Arguments, team: Leader | Follower | None) -> Assembled
         limits,
         layout.device,
         piecewise=settings.graphs == "piecewise",
-        deterministic=arguments.deterministic,
         speculation=speculation,
         draft=draft,
         away=weights.away,
@@ -124,6 +123,7 @@ def _wanted_limits(settings: Settings, models: Models) -> Limits:
         recurrent=is_recurrent(model.state),
         looped=isinstance(model, Looped),
         drafts=settings.drafting.drafts if settings.drafting else 0,
+        deterministic=settings.given.deterministic,
     )
 
 

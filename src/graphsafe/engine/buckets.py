@@ -46,7 +46,8 @@ def pad(kind: StepKind, tokens: int, rows: int, limits: Limits, context: int = 0
     """`context` is the longest of the rows'."""
     if kind == "decode":
         rows = round_up(rows, limits.slots)
-        return StepShape(True, rows, rows, short=rows <= FEW_ROWS and context <= SHORT_CONTEXT)
+        short = rows <= FEW_ROWS and context <= SHORT_CONTEXT and not limits.deterministic
+        return StepShape(True, rows, rows, short=short)
     if kind == "verify" and rows <= limits.verified_rows:
         rows = round_up(rows, limits.verified_rows)
         return StepShape(False, rows * (limits.drafts + 1), rows, limits.drafts + 1)

@@ -17,6 +17,7 @@ class Limits:
     recurrent: bool = False
     looped: bool = False
     drafts: int = 0  # The most in a row.
+    deterministic: bool = False
 
     @property
     def spare_slots(self) -> int:

@@ -37,7 +37,6 @@ class DeviceStep:
         device: torch.device,
         *,
         piecewise: bool = False,
-        deterministic: bool = False,
         speculation: Speculation | None = None,
         draft: Model | None = None,
         away: Sequence[Away] = (),
@@ -51,7 +50,6 @@ class DeviceStep:
 
         self.model, self.limits, self.device, self.speculation = model, limits, device, speculation
         self.away, self._drafter, self._piecewise, self._ranks = away, draft or model, piecewise, ranks
-        self._deterministic = deterministic
         specs = [*model.state, *(draft.state if draft else ())]
         self.store = StateStore(devices_of(specs, device, away), limits.pages, limits.all_slots)
         self.state = self.store.tensors
@@ -102,7 +100,7 @@ class DeviceStep:
             self._piecewise,
             longest_row=shape.longest_row,
             short=shape.short,
-            deterministic=self._deterministic,
+            deterministic=self.limits.deterministic,
         )
         if self.loops:
             batch = self.loops.located(batch, rows)
@@ -122,7 +120,7 @@ class DeviceStep:
 
     def write_logits(self, hidden: Tensor, model: Model | None = None) -> Tensor:
         logits = self.logits[: len(hidden)]
-        (model or self.model).write_logits(logits, hidden, self._deterministic)
+        (model or self.model).write_logits(logits, hidden, self.limits.deterministic)
         return logits
 
     def _finish(self, batch: Batch, rows: Tensor) -> tuple[Tensor, Tensor]:
@@ -167,7 +165,7 @@ class DeviceStep:
 
     def rank(self, rows: int, width: int) -> tuple[Tensor, Tensor]:
         parts = self.logits[:rows].split(RANKED_AT_ONCE), self.targets[:rows].split(RANKED_AT_ONCE)
-        ranked = [rank(*it, width, self._deterministic) for it in zip(*parts, strict=True)]
+        ranked = [rank(*it, width, self.limits.deterministic) for it in zip(*parts, strict=True)]
         return torch.cat([it[0] for it in ranked]), torch.cat([it[1] for it in ranked])
 
 

@@ -3,8 +3,9 @@
 On a CPU, rounding depends on the shape of a product, on where a value falls in a vector, and on alignment.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
+import torch
 from torch import Tensor
 
 
@@ -12,3 +13,8 @@ def each_token(*tensors: Tensor) -> Iterator[list[Tensor]]:
     """A row of each, in memory of its own."""
     for index in range(len(tensors[0])):
         yield [it[index : index + 1].clone() for it in tensors]
+
+
+def elementwise(function: Callable[[Tensor], Tensor], x: Tensor, deterministic: bool) -> Tensor:
+    """For a function that is not exactly rounded: a CPU's threads may part in the middle of a token."""
+    return torch.cat([function(it) for (it,) in each_token(x)]) if deterministic and x.is_cpu else function(x)

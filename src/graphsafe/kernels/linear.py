@@ -2,6 +2,7 @@
 
 import functools
 import math
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch.nn import functional
 from graphsafe.kernels.alone import each_token
 from graphsafe.kernels.registry import operator
 
+_ONEDNN_SWITCH = threading.Lock()
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "none": lambda x: x,
     "silu": functional.silu,
@@ -84,13 +86,13 @@ def times(x: Tensor, weight: Tensor) -> Tensor:
 def _without_onednn(weight: Tensor, vector: Tensor) -> Tensor:
     """torch's own kernel reads at the memory's speed, and oneDNN's at half. Only a global switch picks it."""
     onednn: Any = torch.backends.mkldnn
-    if not onednn.enabled:  # Perhaps by another thread, which will put it back.
-        return torch.mv(weight, vector)
-    try:
-        onednn.enabled = False
-        return torch.mv(weight, vector)
-    finally:
-        onednn.enabled = True
+    with _ONEDNN_SWITCH:
+        enabled = onednn.enabled
+        try:
+            onednn.enabled = False
+            return torch.mv(weight, vector)
+        finally:
+            onednn.enabled = enabled
 
 
 @functools.cache

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from graphsafe.cache.state import SlotState
+from graphsafe.kernels.alone import elementwise
 from graphsafe.kernels.mamba import recur
 from graphsafe.layers.batch import Batch
 from graphsafe.layers.block import Branch
@@ -99,7 +100,7 @@ class Mamba(Branch):
             groups = y.unflatten(1, (settings.groups, -1))
             y = functional.rms_norm(groups, groups.shape[2:], eps=self.norm.eps).flatten(1)
         if not self._gates_first:
-            y *= functional.silu(projected[:, : settings.inner_width])
+            y *= elementwise(functional.silu, projected[:, : settings.inner_width], batch.deterministic)
         return torch.mul(y, self.norm.gain, out=projected.new_empty(y.shape))
 
     def _mean_square(self, y: Tensor, ranks: Ranks) -> Tensor:

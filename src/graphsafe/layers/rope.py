@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from graphsafe.cache.state import Variants
+from graphsafe.kernels.alone import elementwise
 from graphsafe.layers.batch import Batch
 
 ONLY_ROPE = "only"  # The name of the one that most models have.
@@ -23,10 +24,10 @@ class Rope:
 
     def turns(self, batch: Batch) -> Tensor:
         """[tokens, head_width / 2, 2]: cosines and sines."""
-        angles = batch.positions[:, None] * self._frequencies(batch.spans[:, None])
+        angles = batch.positions[:, None] * self._frequencies(batch.spans[:, None], batch.deterministic)
         return torch.view_as_real(torch.polar(self.magnitude, angles))
 
-    def _frequencies(self, spans: Tensor) -> Tensor:
+    def _frequencies(self, spans: Tensor, deterministic: bool) -> Tensor:
         return self.frequencies
 
 
@@ -41,7 +42,7 @@ class LongRope(Rope):
     def variants(self) -> Variants:
         return Variants(self.trained_length)
 
-    def _frequencies(self, spans: Tensor) -> Tensor:
+    def _frequencies(self, spans: Tensor, deterministic: bool) -> Tensor:
         return torch.where(spans > self.trained_length, self.long_frequencies, self.frequencies)
 
 
@@ -56,10 +57,11 @@ class DynamicRope(Rope):
     def variants(self) -> Variants:
         return Variants(self.trained_length, longer_are_alike=False)
 
-    def _frequencies(self, spans: Tensor) -> Tensor:
+    def _frequencies(self, spans: Tensor, deterministic: bool) -> Tensor:
         growth = 1 + self.factor * (spans - self.trained_length).clamp(min=0).float() / self.trained_length
         pairs = len(self.frequencies)
-        return self.frequencies * growth ** (torch.arange(pairs, device=spans.device).float() / (1 - pairs))
+        powers = torch.arange(pairs, device=spans.device).float() / (1 - pairs)
+        return self.frequencies * elementwise(lambda it: it**powers, growth, deterministic)
 
 
 @dataclass(frozen=True, eq=False)

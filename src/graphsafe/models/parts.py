@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from graphsafe.cache.state import KVPlane, LoopPlanes
-from graphsafe.errors import CheckpointError
+from graphsafe.errors import CheckpointError, InputError, require_integer
 from graphsafe.kernels.experts import Matrices
 from graphsafe.layers.attention import Attention
 from graphsafe.layers.away import Away
@@ -67,6 +67,8 @@ class Parts:
                     self._layers_begun += 1
                     own += layer(index, f"{root}.{index}")
             own = joined(own)
+            if stray := [type(it).__name__ for it in own if not hasattr(it, "add_to")]:
+                raise InputError(f"a layer must be a list of blocks, and {stray[0]} is not one")
             if device != layout.device:
                 own = [Away(own, device)]
                 self.weights.away += own
@@ -125,7 +127,7 @@ class Parts:
         looped: bool = False,
     ) -> Attention:
         """`rope` says whether to turn heads, or names the layer type whose RoPE does."""
-        heads = self.heads()
+        heads, window = self.heads(), None if window is None else require_integer("window", window, 1)
         kv_heads = self.weights.share(
             "key-value heads", size_of(self.config, "num_key_value_heads"), may_repeat=True
         )

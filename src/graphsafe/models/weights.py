@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from graphsafe.errors import CheckpointError, brief
+from graphsafe.errors import CheckpointError, InputError, brief
 from graphsafe.layers.away import Away
 from graphsafe.models.layout import Division, Layout, Share, Size
 from graphsafe.models.random_weights import randomize
@@ -102,6 +102,8 @@ class Weights:
 
     def place(self, name: str, view: Tensor, shape: Sequence[Size] | None = None) -> Tensor:
         """Have a stored tensor fill a view of something from `empty`. `shape` is its own, if that differs."""
+        if _bare(name) in self._wanted:
+            raise InputError(f"the builder takes {brief(name)} twice; take it once, and use the result twice")
         wanted = self._wanted[_bare(name)] = _Wanted(view, shape or view.shape)
         if self._files:
             self._check(name, wanted.stored_shape, view.dtype)

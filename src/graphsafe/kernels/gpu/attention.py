@@ -160,7 +160,7 @@ def _store(step: _Step) -> None:
 
 def _tile(step: _Step) -> tuple[int, int]:
     """Its lanes, and the tokens in a block of keys."""
-    shrink = 1 if step.head_bytes <= 256 else 2  # Wide heads would overflow shared memory.
+    shrink = min(max(1, step.head_bytes // 256), _TILE_TOKENS // MIN_DOT)  # For the sake of shared memory.
     return max(_TILE_LANES // shrink, triton.next_power_of_2(step.group)), _TILE_TOKENS // shrink
 
 

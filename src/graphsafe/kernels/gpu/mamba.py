@@ -60,7 +60,7 @@ def recur(
     convolve_tiles[most_tiles(tokens, rows, _CONV_TOKENS), triton.cdiv(channels, _CONV_CHANNELS)](
         mixed, projected[:, inner:], history, slots, positions, row_starts, rows, kept, taps, tap_bias,
         tentative, **conv, **launch, STRIDE=stride, CHANNELS=channels, TILE_TOKENS=_CONV_TOKENS,
-        BLOCK=_CONV_CHANNELS,
+        BLOCK=_CONV_CHANNELS, enable_fp_fusion=not deterministic,
     )  # fmt: skip
     rest = out, projected, mixed, state, slots, positions, row_starts, kept, *by_head, tentative
     if deterministic:
