@@ -141,7 +141,8 @@ def test_by_default_schedules_do_change_bits(device, tiny):
 @pytest.mark.parametrize(
     "shape", ["llama-3.2-1b", "qwen3-30b-a3b", "gpt-oss-20b", "ouro-1.4b", "falcon-h1-0.5b"]
 )
-def test_two_hundred_schedules_at_real_widths(tmp_path, shape):
+def test_two_hundred_schedules_at_real_widths(tmp_path, monkeypatch, shape):
+    monkeypatch.setattr("graphsafe.models.ouro._RANDOM_ATTENTION_GAIN", 1)  # A small one hides faults.
     (tmp_path / "config.json").write_text(json.dumps({**SHAPES[shape], "num_hidden_layers": 2}))
     options = {"load_format": "dummy", "dtype": "bfloat16", "max_model_len": 1200, "deterministic": True}
     counts = count_differences(

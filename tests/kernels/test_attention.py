@@ -80,13 +80,15 @@ def test_triton_matches_the_twin(device, dtype, rows, shape, options):
 
 @pytest.mark.parametrize(("device", "dtype"), TARGETS)
 @pytest.mark.parametrize("rows", [[(150, 1), (9, 1)], [(0, 20), (70, 3)], [(140, 4), (5, 2)]])
-def test_tokens_that_exited_are_read_where_they_left(device, dtype, rows):
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_tokens_that_exited_are_read_where_they_left(device, dtype, rows, deterministic):
     step = make_step(rows, dtype, 2, 2, 96)
     plane, table, slots, positions = step[1:5]
     step[1] = torch.stack([plane, plane * 2, -plane], 1)
     exits = torch.randint(3, (len(table), table.shape[1] * PAGE), dtype=torch.uint8)
     exits[slots, positions] = 2
     step[-4:-2] = torch.tensor([0, 2, 1], dtype=torch.int32)[slots], exits
+    step[-1] = deterministic
     found = check_forms(device, dtype, rows, step)
     assert (attend(*step[:-3], exits.fill_(2), *step[-2:]) - found.cpu())[:-2].abs().max() > 0.1
 
