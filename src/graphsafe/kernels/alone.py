@@ -4,15 +4,16 @@ On a CPU, rounding depends on the shape of a product, on where a value falls in 
 """
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
 
-def each_token(*tensors: Tensor) -> Iterator[list[Tensor]]:
-    """A row of each, in memory of its own."""
-    for index in range(len(tensors[0])):
-        yield [it[index : index + 1].clone() for it in tensors]
+def each_token(first: Tensor, *others: Tensor | None) -> Iterator[list[Any]]:
+    """A row of each, in memory of its own, for as many as the first has. None stays None."""
+    for index in range(len(first)):
+        yield [None if it is None else it[index : index + 1].clone() for it in (first, *others)]
 
 
 def elementwise(function: Callable[[Tensor], Tensor], x: Tensor, deterministic: bool) -> Tensor:

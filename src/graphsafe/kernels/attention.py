@@ -1,12 +1,12 @@
 """Causal attention over paged keys and values, with the head norms, RoPE and the cache write."""
 
 from itertools import pairwise
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from graphsafe.kernels.alone import each_token
 from graphsafe.kernels.registry import operator
 
 SHORT_CONTEXT, FEW_ROWS = 1024, 16
@@ -56,10 +56,8 @@ def attend(
     if deterministic:
         out = qkv.new_zeros(len(qkv), qkv.shape[1] - 2 * kv_heads * width)
         one_row = row_starts.new_tensor([0, 1])
-        for index in range(int(row_starts[-1])):
-            token, slot, position, turn, depth_of_token = (
-                _row(it, index) for it in (qkv, slots, positions, turns, depths)
-            )
+        alone = each_token(qkv[: int(row_starts[-1])], slots, positions, turns, depths)
+        for index, (token, slot, position, turn, depth_of_token) in enumerate(alone):
             out[index] = attend(
                 token, plane, page_table, slot, position, one_row, turn, query_gain, key_gain, sinks,
                 arrivals, eps, window, decode, 0, depth_of_token, exits, short, False,
@@ -92,10 +90,6 @@ def attend(
     if padding := len(qkv) - sum(map(len, results)):
         results.append(qkv.new_zeros(padding, heads * width))
     return torch.cat(results)
-
-
-def _row(tensor: Tensor | None, index: int) -> Any:
-    return None if tensor is None else tensor[index : index + 1].clone()
 
 
 def _extend(plane: Tensor, table: Tensor, new: Tensor, first: int, cached: int) -> Tensor:
