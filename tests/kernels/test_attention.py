@@ -85,7 +85,7 @@ def test_tokens_that_exited_are_read_where_they_left(device, dtype, rows, determ
     step = make_step(rows, dtype, 2, 2, 96)
     plane, table, slots, positions = step[1:5]
     step[1] = torch.stack([plane, plane * 2, -plane], 1)
-    exits = torch.randint(3, (len(table), table.shape[1] * PAGE), dtype=torch.uint8)
+    exits = torch.randint(3, (len(table), table.shape[1] * PAGE), dtype=torch.int32)
     exits[slots, positions] = 2
     step[-4:-2] = torch.tensor([0, 2, 1], dtype=torch.int32)[slots], exits
     step[-1] = deterministic

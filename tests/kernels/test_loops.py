@@ -55,7 +55,7 @@ def test_a_token_exits_once_it_has_settled_and_may(device, dtype, gated):
     rules = torch.tensor([(0, 0, 0, 0), *((*it, 0.7) for it in rules)])
     rows, width = make_rows(*[FROM_DEVICE] * 5, 1, 1), 40
     stream = torch.randn(7, width, dtype=dtype)
-    latents, exits = torch.cat([0.9 * stream, stream], 1), torch.full((8, 3), 3, dtype=torch.uint8)
+    latents, exits = torch.cat([0.9 * stream, stream], 1), torch.full((8, 3), 3, dtype=torch.int32)
     exits[7, 2] = 0
     bias = torch.tensor([math.log(3 / 7)], dtype=dtype)
     head = (

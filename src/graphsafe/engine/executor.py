@@ -171,10 +171,12 @@ class Executor:
     def prepare_scoring(self) -> None:
         """A prompt's logprobs take the head outside any graph, with any few rows."""
         hidden = self.step.hidden[:RANKED_AT_ONCE].zero_()
-        for count in range(1, len(hidden) + 1):
+        counts = range(1, len(hidden) + 1)
+        for count in counts:
             self.step.write_logits(hidden[:count])
+        for rows in sorted({buckets.round_up(it, len(self.step.targets)) for it in counts}):
             for _ in range(2):
-                self.rank(buckets.round_up(count, len(self.step.targets)), MAX_LOGPROBS)
+                self.rank(rows, MAX_LOGPROBS)
 
     def _replays(self) -> int:
         return self._graphed[0].replays if self._graphed else 0

@@ -22,7 +22,7 @@ class LoopState:
         self.progress = torch.zeros(slots, dtype=torch.int32, device=device)
         self._rules = torch.zeros(slots, len(Rule), dtype=torch.float32, device=device)
         self._seeds = torch.zeros(slots, dtype=torch.int64, device=device)
-        self.exits = torch.zeros(slots, limits.pages_per_slot * PAGE_TOKENS, dtype=torch.uint8, device=device)
+        self.exits = torch.zeros(slots, limits.pages_per_slot * PAGE_TOKENS, dtype=torch.int32, device=device)
         # The least and the most progress that a stage takes, and what it makes of it.
         self._ready_for: dict[Stage, tuple[int, int, int | None]] = {
             "enter": (BETWEEN, BETWEEN, 0),
@@ -39,7 +39,7 @@ class LoopState:
         self.exits[slot].fill_(looping.most - 1)
         if earlier := [loops - 1 for loops in looping.exits]:  # It was preempted.
             own = self.exits[slot, looping.prompt_length - 1 :][: len(earlier)]
-            own.copy_(transfers.stage(earlier, np.uint8), non_blocking=True)
+            own.copy_(transfers.stage(earlier), non_blocking=True)
 
     def ready(self, stage: Stage, rows: Tensor) -> Tensor:
         return keep_ready(rows, self.progress, *self._ready_for[stage]) if stage in self._ready_for else rows

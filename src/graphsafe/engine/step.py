@@ -81,7 +81,7 @@ class DeviceStep:
     @staticmethod
     def table_bytes(limits: Limits) -> int:
         """The size of the tables by which attention finds its tokens."""
-        return (limits.all_slots + 1) * limits.pages_per_slot * (4 + limits.looped * PAGE_TOKENS)
+        return (limits.all_slots + 1) * limits.pages_per_slot * 4 * (1 + limits.looped * PAGE_TOKENS)
 
     def run(self, stage: Stage, shape: StepShape) -> tuple[Tensor, Tensor] | None:
         """Carry out the stage's plan. The last two stages return tokens, and the hidden states."""

@@ -49,7 +49,8 @@ def attend(
     longest_row: a promise that no row has more tokens; 0 for none.
     depths: by token, and equal within a row. With them, `plane` is [2, loops, pages, ...]. A token is stored
         at its depth, and read at the lesser of the reader's depth and its own `exits[slot, position]`,
-        a uint8 table with an entry for every token that `page_table` can hold.
+        an int32 table with an entry for every token that `page_table` can hold. Bytes would not do: where
+        an operand's address comes from one, Triton orders a small tile's sums differently.
     short: for a decode of at most FEW_ROWS, a hint that no context is longer than SHORT_CONTEXT.
     """
     kv_heads, width = plane.shape[-2:]

@@ -9,7 +9,7 @@ from typing import Any
 from graphsafe.errors import CheckpointError, brief
 from graphsafe.models.settings import number_of, require_setting, size_of
 
-MAX_LOOPS = 256  # A token's last depth is kept in a byte.
+MAX_LOOPS = 256  # Each loop has cache planes of its own.
 _MAX_STAGE_LAYERS = 256
 _HUGINN_DEFAULTS = {
     "n_embd": 5280, "n_heads": 55, "intermediate_size": 17920, "n_layers_in_prelude": 2,

@@ -46,26 +46,6 @@ def _start_of(segment: tl.tensor) -> tl.tensor:
     )
 
 
-@triton.jit
-def _where_they_left(
-    cache: tl.tuple, positions: tl.tensor, end: tl.tensor, TOKEN_STRIDE: tl.constexpr
-) -> tl.tuple:
-    """A cache that has the exits in its pointers. They are read as words, where `load_cached` reads bytes.
-
-    If an operand's address comes from a byte, Triton orders the terms of a small tile's product differently.
-    """
-    if len(cache) > 3:
-        words = tl.load(
-            cache[3].to(tl.pointer_type(tl.int32)) + positions // 4, mask=positions < end, other=0
-        )
-        last = (words >> positions % 4 * 8 & 0xFF).to(tl.int64)
-        back = (tl.minimum(last - cache[4], 0) * cache[5] * TOKEN_STRIDE)[:, None]
-        planes = cache[0] + back, cache[1] + back, cache[2]
-    else:
-        planes = cache
-    return planes
-
-
 @triton.jit(do_not_specialize=["table_stride", "plane_stride", "rows", "part_stride"])
 def attend_in_order(
     out: tl.tensor,
@@ -143,8 +123,7 @@ def attend_in_order(
     own_totals, own_weighted = tl.zeros([LANES, _ONES], tl.float32), tl.zeros([LANES, BLOCK], tl.float32)
     for start in range(begin, stop, BLOCK_TOKENS):
         seen = start + tl.arange(0, BLOCK_TOKENS)
-        planes = _where_they_left(cache, seen, end, TOKEN_STRIDE)
-        some_keys, some_values = load_cached(planes, seen, end, TOKEN_STRIDE, PAGE, WIDTH, BLOCK)
+        some_keys, some_values = load_cached(cache, seen, end, TOKEN_STRIDE, PAGE, WIDTH, BLOCK)
         visible = visible_from(own_positions, seen, WINDOW)
         own_top, weights, fade = weigh(queries, some_keys, visible, own_top, SCALE)
         weights = weights.to(queries.dtype)
