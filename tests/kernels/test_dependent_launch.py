@@ -13,7 +13,7 @@ from graphsafe.runtime.declarations import early_reads_of
 DEPENDENT = {"multiply_vectors", "_rms_norm", "_finish", "attend_one_token", "store_tokens", "attend_tiles",
              "_scan_runs", "_choose", "update_one_token", "convolve_tiles", "scan_rows", "choose_experts",
              "sort_pairs", "multiply_groups", "add_shares", "experts_up", "experts_down",
-             "multiply_tiles", "attend_few_tokens", "apply_gain", "attend_in_order",
+             "multiply_tiles", "multiply_segments", "attend_few_tokens", "apply_gain", "attend_in_order",
              "scan_tokens"}  # fmt: skip
 
 ORDINARY = {"embedding", "expand_plan", "polar", "native_layer_norm", "layer_norm", "index_select", "accept"}

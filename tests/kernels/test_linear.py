@@ -7,13 +7,13 @@ from graphsafe.kernels.linear import project, times
 
 
 @pytest.mark.parametrize(("device", "dtype"), [*TARGETS, INTERPRETED_HALF])
-@pytest.mark.parametrize("rows", [1, 2, 5, 17, 130])
+@pytest.mark.parametrize("rows", [1, 2, 3, 5, 17, 130])
 @pytest.mark.parametrize(
     ("outputs", "inputs", "activation", "features"),
     [
         (64, 96, "none", ""),
-        (37, 200, "none", "bias norm"),
-        (37, 200, "none", "bias accumulate"),
+        (37, 600, "none", "bias norm"),
+        (37, 600, "none", "bias accumulate"),
         (64, 96, "none", "accumulate"),
         (1030, 96, "silu", "gated norm"),
         (37, 96, "gelu_tanh", "gated bias"),
@@ -38,7 +38,7 @@ def test_triton_matches_the_twin(device, dtype, rows, outputs, inputs, activatio
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("outputs", "inputs"), [(1030, 1000), (4608, 2048)])
+@pytest.mark.parametrize(("outputs", "inputs"), [(1030, 1000), (4608, 2048), (1024, 3072), (2048, 5000)])
 @pytest.mark.parametrize("gated", [False, True])
 def test_deterministic_rows_have_the_same_bits_in_every_tiling(outputs, inputs, gated):
     x, gain, weight = (
@@ -47,12 +47,13 @@ def test_deterministic_rows_have_the_same_bits_in_every_tiling(outputs, inputs, 
 
     def product(rows, deterministic=True):
         out = torch.empty(rows, outputs // (1 + gated), device="cuda")
-        project(out, x[-rows:], weight, None, gain[0], 0.1, "silu" if gated else "none", False, deterministic)
+        activation, own_gain = ("silu", gain[0]) if gated else ("none", None)
+        project(out, x[-rows:], weight, None, own_gain, 0.1, activation, False, deterministic)
         return out
 
     whole = product(2048)
     assert_near(whole, product(2048, False).cpu(), torch.bfloat16)
-    assert all(torch.equal(product(rows), whole[-rows:]) for rows in (1, 7, 16, 40, 130, 400))
+    assert all(torch.equal(product(rows), whole[-rows:]) for rows in (1, 2, 7, 16, 40, 130, 400))
     assert not torch.equal(product(1, False), product(2048, False)[-1:])
 
 

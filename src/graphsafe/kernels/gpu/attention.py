@@ -21,7 +21,9 @@ _MAX_SPLITS = 16
 _MAX_MERGED_VALUES = 8192  # The merging program holds all the splits' results in registers.
 _MAX_PART_FLOATS = 8 << 20
 _WARPS_PER_PROCESSOR = 8
-_MAX_ROWS_BY_HEAD = 2
+# A program for each head reads again the keys that heads share, so it suits fewer rows if they do.
+_MAX_ROWS_BY_HEAD, _MAX_UNSHARED_ROWS_BY_HEAD = 2, 8
+_THIN_BLOCK_TOKENS = 32  # Such a block is done soonest by one warp, or two for a group.
 # Small programs leave room beside them for the next projection's weights. Long contexts need more in flight.
 _NEAR_KEY_BYTES, _MAX_NEAR_TOKENS = 8 << 10, 64
 _FAR_KEY_BYTES, _MAX_FAR_TOKENS = 32 << 10, 128
@@ -116,21 +118,18 @@ def attend(
 
 def _one_token(step: _Step, short: bool) -> None:
     rows = len(step.qkv)
-    by_head, far = short and rows <= _MAX_ROWS_BY_HEAD, not short and rows <= FEW_ROWS
+    by_head = short and rows <= (_MAX_ROWS_BY_HEAD if step.group > 1 else _MAX_UNSHARED_ROWS_BY_HEAD)
     heads = 1 if by_head else step.group
     programs, real_lanes = step.kv_heads * step.group // heads, triton.next_power_of_2(heads)
     most = min(_MAX_SPLITS, _MAX_MERGED_VALUES // (real_lanes * step.block))
-    if far:
-        block_tokens, warps, most = step.block_tokens(_FAR_KEY_BYTES, _MAX_FAR_TOKENS), 4, 2 * most
-    else:
-        block_tokens = step.block_tokens(_NEAR_KEY_BYTES, _MAX_NEAR_TOKENS)
-        warps = 4 if block_tokens != 32 else 1 if by_head else 2
-    # Few of a short context's splits have any keys, and the others end at once.
-    splits = (
-        most
-        if by_head and rows * programs <= len(step.arrivals)
-        else step.splits(rows * programs, warps, most)
-    )
+    block_tokens, warps = step.block_tokens(_NEAR_KEY_BYTES, _MAX_NEAR_TOKENS), 4
+    if not short and rows <= FEW_ROWS:
+        block_tokens, most = step.block_tokens(_FAR_KEY_BYTES, _MAX_FAR_TOKENS), 2 * most
+    elif block_tokens == _THIN_BLOCK_TOKENS:
+        warps = 1 if by_head else 2
+    splits = step.splits(rows * programs, warps, most)
+    if by_head and rows * programs <= len(step.arrivals):
+        splits = most  # Few of a short context's splits have any keys, and the others end at once.
     attend_one_token[programs, rows, splits](
         step.out, step.qkv, *step.cache, *step.turning, step.sinks,
         step.parts(rows * programs, splits, real_lanes), step.arrivals, step.eps, **step.softmax,

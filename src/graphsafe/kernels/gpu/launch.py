@@ -15,7 +15,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 MIN_DOT = 16  # The smallest side of a matrix that tl.dot takes.
 LINE = tl.constexpr(64)  # The half-precision values in a cache line.
-_INTERPRETED_PROCESSORS = 8
+_INTERPRETED_PROCESSORS, _INTERPRETED_SHARED_BYTES = 8, 64 << 10
 
 
 @cache
@@ -28,7 +28,9 @@ def processors(device: torch.device) -> int:
 
 
 def shared_memory(device: torch.device) -> int:
-    return getattr(_properties(device), "shared_memory_per_block_optin", 0) if device.type == "cuda" else 0
+    if device.type != "cuda":
+        return _INTERPRETED_SHARED_BYTES
+    return getattr(_properties(device), "shared_memory_per_block_optin", 0)
 
 
 def has_dependent_launch(device: torch.device) -> bool:

@@ -10,8 +10,9 @@ from torch import Tensor
 from graphsafe.kernels.gpu.activations import activate
 from graphsafe.kernels.gpu.launch import dependent, let_next_start, wait_for_previous
 from graphsafe.kernels.gpu.norms import normed
+from graphsafe.kernels.gpu.segment_products import multiply_segments
 from graphsafe.kernels.gpu.tile_products import apply_gain, multiply_tiles
-from graphsafe.kernels.gpu.tilings import Tile, matrix_tile, vector_tile
+from graphsafe.kernels.gpu.tilings import SEGMENT, matrix_tile, segment_tile, vector_tile
 from graphsafe.kernels.gpu.vector_products import multiply_vectors
 
 _MAX_VECTORS, _MAX_NORMED_ROWS, _MAX_TILED_ROWS = 2, 8, 128
@@ -78,10 +79,19 @@ def project(
     takes_gain = tiled and x.dtype == weight.dtype == torch.bfloat16
     if gain is not None and not (takes_gain and (deterministic or rows <= _MAX_NORMED_ROWS)):
         x, gain = normed(x, gain, eps), None
-    if tiled:
-        _by_tiles(out, x, weight, bias, gain, eps, matrix_tile(rows, weight), shared)
-    else:
+    if not tiled:
         _by_cublas(out, x, weight, bias, shared)
+        return
+    # Whether a product and a sum become one instruction can differ between two tilings, so none do.
+    shared["enable_fp_fusion"] = False
+    if small := segment_tile(rows, weight, gain is not None):
+        multiply_segments[(small.programs(rows, len(weight)),)](
+            out, x, weight, bias, gain, rows, outputs, inputs, None if gain is None else eps,
+            small.rows, small.outputs, small.warps, SEGMENT, **shared, num_warps=small.warps,
+        )  # fmt: skip
+    else:  # If one row would be summed by segments, then so must all.
+        segment = SEGMENT if deterministic and segment_tile(1, weight, gain is not None) else 0
+        _by_tiles(out, x, weight, bias, gain, eps, segment, shared)
 
 
 def _by_tiles(
@@ -91,22 +101,21 @@ def _by_tiles(
     bias: Tensor | None,
     gain: Tensor | None,
     eps: float,
-    tile: Tile,
+    segment: int,
     shared: dict[str, Any],
 ) -> None:
-    """Whether a product and a sum become one instruction can differ between two tilings, so none do."""
-    (rows, inputs), scales = x.shape, None
+    (rows, inputs), scales, tile = x.shape, None, matrix_tile(len(x), weight, segment > 0)
     if gain is not None and rows > _MAX_NORMED_ROWS:
         gained, scales = torch.empty_like(x), x.new_empty(rows, dtype=torch.float32)
         apply_gain[triton.cdiv(rows, _GAINED_ROWS), 1 + triton.cdiv(inputs, _GAINED_INPUTS)](
-            gained, scales, x, gain, rows, inputs, eps, _GAINED_ROWS, _GAINED_INPUTS,
+            gained, scales, x, gain, rows, inputs, eps, _GAINED_ROWS, _GAINED_INPUTS, segment,
             **dependent(x.device), num_warps=2, num_stages=3, enable_fp_fusion=False,
         )  # fmt: skip
         x, gain = gained, None
     multiply_tiles[(tile.programs(rows, len(weight)),)](
         out, x, weight, bias, gain, scales, rows, out.shape[1], inputs, None if gain is None else eps,
-        tile.rows, tile.outputs, tile.inputs, tile.prefetched, **shared,
-        num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=False,
+        tile.rows, tile.outputs, tile.inputs, segment, tile.prefetched, **shared,
+        num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
 
 

@@ -10,6 +10,7 @@ from graphsafe.kernels.gpu.launch import MIN_DOT, processors, shared_memory
 # The weights that a vector product's program holds in registers. Small matrices need more programs.
 _VECTOR_BYTES, _SMALL_VECTOR_BYTES, _SMALL_SIDE = 32 << 10, 16 << 10, 2048
 _LONG_INPUTS = 3072
+SEGMENT = 256  # The inputs that a warp of `multiply_segments` takes.
 
 
 class Tile(NamedTuple):
@@ -48,7 +49,18 @@ def vector_tile(outputs: int, inputs: int, column_bytes: int) -> tuple[int, int]
     return max(1, tile_bytes // column_bytes // block_inputs), block_inputs
 
 
-def matrix_tile(rows: int, weight: torch.Tensor) -> Tile:
+def segment_tile(rows: int, weight: torch.Tensor, normed: bool) -> Tile | None:
+    """None unless all programs fit on the device at once. If some number of rows does, so do fewer."""
+    if rows > MIN_DOT // 2 or weight.itemsize != 2:
+        return None
+    segments = triton.next_power_of_2(triton.cdiv(weight.shape[1], SEGMENT))
+    tile = Tile(triton.next_power_of_2(rows), MIN_DOT, segments * SEGMENT, warps=segments, stages=1)
+    each = triton.cdiv(tile.programs(rows, len(weight)), processors(weight.device))
+    operand_bytes = (tile.outputs + tile.rows * (2 if normed else 1)) * tile.inputs * weight.itemsize
+    return tile if each * operand_bytes <= shared_memory(weight.device) else None
+
+
+def matrix_tile(rows: int, weight: torch.Tensor, segmented: bool) -> Tile:
     if weight.itemsize == 4:  # No matrix unit does float32.
         return _FLOAT32
     (outputs, inputs), units = weight.shape, processors(weight.device)
@@ -56,7 +68,8 @@ def matrix_tile(rows: int, weight: torch.Tensor) -> Tile:
         tile = _flat_tile(rows, outputs, inputs, units)
     else:  # The smallest whose programs all run at once.
         ladder = _ONE_ROW_OF_TILES if rows <= _LADDER[0][0].rows else _LADDER
-        tile = next((it for it, each in ladder if it.programs(rows, outputs) <= each * units), _LARGEST)
+        largest = _LADDER[-1][0] if segmented else _LARGEST  # Segments take a second accumulator.
+        tile = next((it for it, each in ladder if it.programs(rows, outputs) <= each * units), largest)
     stage_bytes = (tile.rows + tile.outputs + 1) * tile.inputs * weight.itemsize
     return tile._replace(stages=max(2, min(tile.stages, shared_memory(weight.device) // stage_bytes)))
 
@@ -66,11 +79,8 @@ def _flat_tile(rows: int, outputs: int, inputs: int, units: int) -> Tile:
 
     Others leave room for the next kernel to start beside them.
     """
-    height, each = MIN_DOT if rows > MIN_DOT // 2 else MIN_DOT // 2, triton.cdiv(outputs, MIN_DOT * units)
-    if each == 1:
-        return (
-            Tile(height, 16, 256, 2, 9, 2048) if inputs >= _LONG_INPUTS else Tile(height, 16, 256, 2, 4, 1024)
-        )
-    if each == 2:
-        return Tile(height, 16, 256, 2, 5 if height == MIN_DOT else 7, 1024)
-    return Tile(height, 32, 128, 2, 4, 512) if height == MIN_DOT else Tile(height, 16, 256, 2, 3, 1024)
+    tile = Tile(MIN_DOT if rows > MIN_DOT // 2 else MIN_DOT // 2, 16, 256, 2, 5, 1024)
+    each = triton.cdiv(tile.programs(rows, outputs), units)
+    if each == 1 and inputs >= _LONG_INPUTS:
+        return tile._replace(stages=9, prefetched=2048)
+    return tile._replace(stages=7) if each == 2 and tile.rows < MIN_DOT else tile
