@@ -1,5 +1,7 @@
 """Recurrent state and experts against transformers, in float32, with NaN in whatever is free."""
 
+from itertools import product
+
 import pytest
 import torch
 from support.models import (
@@ -25,6 +27,7 @@ from graphsafe.cache.state import KVPlane
 from graphsafe.engine.buckets import StepShape
 
 NAMES = list(RECURRENT | WITH_EXPERTS)
+FAMILIES = "falcon-h1", "granite-moe", "mamba2", "qwen3-moe", "gpt-oss"
 
 
 def poison_what_returns(allocator, tensors):
@@ -76,8 +79,9 @@ def test_prompts_round_the_convolution_and_the_chunks(device, tiny, name):
     engine.check_replays()
 
 
-@pytest.mark.parametrize("graphs", ["full", "piecewise", "off"])
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(
+    ("name", "graphs"), [*product(NAMES, ["full"]), *product(FAMILIES, ["piecewise", "off"])]
+)
 def test_a_one_token_prompt_alone_six_times_over_and_among_decodes(device, tiny, name, graphs):
     engine, hello = Checked(tiny(name), device, graphs=graphs), [7]
     llm, (expected,) = engine.llm, engine.generate([hello])

@@ -17,8 +17,12 @@ from graphsafe.kernels.gpu import launch
 from support.models import greedy
 
 
+def _feature(argument):
+    return None if type(argument) in (int, float) else getattr(argument, "dtype", argument)
+
+
 def compile_instead_of_running(capability):
-    """Returns a dict that every later launch adds its binary to."""
+    """Returns a dict that later launches add binaries to: one for each set of features, whatever the sizes."""
     target, compiled, real_run = GPUTarget("cuda", capability, 32), {}, JITFunction.run
     driver.set_active(
         SimpleNamespace(get_current_target=lambda: target, get_current_device=int, get_current_stream=int)
@@ -26,8 +30,9 @@ def compile_instead_of_running(capability):
     launch.has_dependent_launch = lambda device: capability >= 90
 
     def compile_only(kernel, *args, warmup, **kwargs):
-        binary = real_run(kernel, *args, warmup=True, **kwargs)
-        compiled[binary.hash] = binary
+        variant = kernel, *(_feature(it) for it in (*args, *kwargs.values()) if not isinstance(it, tuple))
+        if variant not in compiled:
+            compiled[variant] = real_run(kernel, *args, warmup=True, **kwargs)
 
     JITFunction.run = compile_only
     real_mm = torch.mm  # Only cuBLAS can give the product another dtype.
