@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 from support.kernels import INTERPRETED_HALF, TARGETS, assert_near, both_forms
@@ -38,22 +40,34 @@ def test_triton_matches_the_twin(device, dtype, rows, outputs, inputs, activatio
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("outputs", "inputs"), [(1030, 1000), (4608, 2048), (1024, 3072), (2048, 5000)])
-@pytest.mark.parametrize("gated", [False, True])
-def test_deterministic_rows_have_the_same_bits_in_every_tiling(outputs, inputs, gated):
-    x, gain, weight = (
-        torch.randn(size, inputs, device="cuda", dtype=torch.bfloat16) for size in (2048, 1, outputs)
-    )
+@pytest.mark.parametrize(
+    ("outputs", "inputs", "features"),
+    [
+        (1030, 1000, "gated norm bias"),
+        (1030, 200, "norm"),
+        (4608, 2048, "norm"),
+        (4608, 2048, "gated norm float16"),
+        (1024, 3072, "accumulate bias"),
+        (2048, 5008, "accumulate"),
+        (16384, 2048, "gated norm"),
+    ],
+)
+def test_deterministic_rows_have_the_same_bits_in_every_tiling(outputs, inputs, features):
+    dtype, gated = torch.float16 if "float16" in features else torch.bfloat16, "gated" in features
+    normal = partial(torch.randn, device="cuda", dtype=dtype)
+    x, weight = normal(2048, inputs), normal(outputs, inputs) * inputs**-0.5
+    bias = normal(outputs) if "bias" in features else None
+    gain = normal(inputs) if "norm" in features else None
+    residual, epilogue = normal(2048, outputs // (1 + gated)).float(), "silu" if gated else "none"
 
     def product(rows, deterministic=True):
-        out = torch.empty(rows, outputs // (1 + gated), device="cuda")
-        activation, own_gain = ("silu", gain[0]) if gated else ("none", None)
-        project(out, x[-rows:], weight, None, own_gain, 0.1, activation, False, deterministic)
+        out = residual[-rows:].clone()
+        project(out, x[-rows:], weight, bias, gain, 0.1, epilogue, "accumulate" in features, deterministic)
         return out
 
     whole = product(2048)
-    assert_near(whole, product(2048, False).cpu(), torch.bfloat16)
-    assert all(torch.equal(product(rows), whole[-rows:]) for rows in (1, 2, 7, 16, 40, 130, 400))
+    assert_near(whole, product(2048, False).cpu(), dtype)
+    assert [it for it in (1, 2, 4, 7, 16, 40, 130, 400) if not torch.equal(product(it), whole[-it:])] == []
     assert not torch.equal(product(1, False), product(2048, False)[-1:])
 
 

@@ -22,7 +22,7 @@ def _feature(argument):
 
 
 def compile_instead_of_running(capability):
-    """Returns a dict that later launches add binaries to: one for each set of features, whatever the sizes."""
+    """Returns a dict to which later launches add a binary for each set of features, whatever the sizes."""
     target, compiled, real_run = GPUTarget("cuda", capability, 32), {}, JITFunction.run
     driver.set_active(
         SimpleNamespace(get_current_target=lambda: target, get_current_device=int, get_current_stream=int)

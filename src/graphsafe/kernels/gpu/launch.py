@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-MIN_DOT = 16  # The smallest side of a matrix that tl.dot takes.
+MIN_DOT = 16  # The longer sides of a matrix instruction. tl.dot pads fewer rows, and refuses fewer inputs.
 LINE = tl.constexpr(64)  # The half-precision values in a cache line.
 _INTERPRETED_PROCESSORS, _INTERPRETED_SHARED_BYTES = 8, 64 << 10
 

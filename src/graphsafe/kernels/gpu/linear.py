@@ -87,7 +87,7 @@ def project(
     if small := segment_tile(rows, weight, gain is not None):
         multiply_segments[(small.programs(rows, len(weight)),)](
             out, x, weight, bias, gain, rows, outputs, inputs, None if gain is None else eps,
-            small.rows, small.outputs, small.warps, SEGMENT, **shared, num_warps=small.warps,
+            small.rows, small.outputs, small.inputs // SEGMENT, SEGMENT, **shared, num_warps=small.warps,
         )  # fmt: skip
     else:  # If one row would be summed by segments, then so must all.
         segment = SEGMENT if deterministic and segment_tile(1, weight, gain is not None) else 0

@@ -10,6 +10,7 @@ from graphsafe.kernels.gpu.launch import MIN_DOT, processors, shared_memory
 # The weights that a vector product's program holds in registers. Small matrices need more programs.
 _VECTOR_BYTES, _SMALL_VECTOR_BYTES, _SMALL_SIDE = 32 << 10, 16 << 10, 2048
 _LONG_INPUTS = 3072
+_HALF_DOT = MIN_DOT // 2  # The rows that the matrix units take at once.
 SEGMENT = 256  # The inputs that a warp of `multiply_segments` takes.
 
 
@@ -50,8 +51,8 @@ def vector_tile(outputs: int, inputs: int, column_bytes: int) -> tuple[int, int]
 
 
 def segment_tile(rows: int, weight: torch.Tensor, normed: bool) -> Tile | None:
-    """None unless all programs fit on the device at once. If some number of rows does, so do fewer."""
-    if rows > MIN_DOT // 2 or weight.itemsize != 2:
+    """None unless shared memory holds all programs' operands at once. Fewer rows then fit too."""
+    if rows > _HALF_DOT or weight.itemsize != 2:
         return None
     segments = triton.next_power_of_2(triton.cdiv(weight.shape[1], SEGMENT))
     tile = Tile(triton.next_power_of_2(rows), MIN_DOT, segments * SEGMENT, warps=segments, stages=1)
@@ -70,6 +71,7 @@ def matrix_tile(rows: int, weight: torch.Tensor, segmented: bool) -> Tile:
         ladder = _ONE_ROW_OF_TILES if rows <= _LADDER[0][0].rows else _LADDER
         largest = _LADDER[-1][0] if segmented else _LARGEST  # Segments take a second accumulator.
         tile = next((it for it, each in ladder if it.programs(rows, outputs) <= each * units), largest)
+    assert SEGMENT % tile.inputs == 0  # Or its sums could not end where a segment does.
     stage_bytes = (tile.rows + tile.outputs + 1) * tile.inputs * weight.itemsize
     return tile._replace(stages=max(2, min(tile.stages, shared_memory(weight.device) // stage_bytes)))
 
@@ -79,7 +81,7 @@ def _flat_tile(rows: int, outputs: int, inputs: int, units: int) -> Tile:
 
     Others leave room for the next kernel to start beside them.
     """
-    tile = Tile(MIN_DOT if rows > MIN_DOT // 2 else MIN_DOT // 2, 16, 256, 2, 5, 1024)
+    tile = Tile(MIN_DOT if rows > _HALF_DOT else _HALF_DOT, 16, 256, 2, 5, 1024)
     each = triton.cdiv(tile.programs(rows, outputs), units)
     if each == 1 and inputs >= _LONG_INPUTS:
         return tile._replace(stages=9, prefetched=2048)
