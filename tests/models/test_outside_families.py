@@ -123,6 +123,16 @@ def test_a_bad_registration_is_refused(model_type, build, options, cause):
         (lambda parts, at: [parts.mlp(f"{at}.mlp", None) for _ in range(2)], "gate_proj.weight' twice"),
         (lambda parts, at: [parts.norm(f"{at}.input_layernorm")], "RMSNorm is not one"),
         (lambda parts, at: [parts.attention(at, None, qkv_bias=0, out_bias=0, window=-3)], "window must"),
+        (lambda parts, at: parts.mlp(f"{at}.mlp", None), "list of blocks, not MLP"),
+        (lambda parts, at: [parts.mlp(f"{at}.mlp", f"{at}.input_layernorm")], "come from parts.norm"),
+        (
+            lambda parts, at: [parts.attention(f"{at}.self_attn", "norm", qkv_bias=False, out_bias=False)],
+            "come from parts.norm, not 'norm'",
+        ),
+        (
+            lambda parts, at: [parts.sandwich(parts.norm(f"{at}.input_layernorm"), None, "after")],
+            "name must be a string here, not RMSNorm",
+        ),
     ],
 )
 def test_a_slip_in_a_builder_is_refused(folder, layer, cause):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 from torch.nn import functional
 
+from graphsafe.errors import InputError
 from graphsafe.kernels.linear import project
 from graphsafe.layers.ranks import Ranks
 
@@ -40,6 +41,10 @@ class Linear:
     activation: str = "none"
     gated: bool = False
     ranks: Ranks | None = None  # Each has some of the inputs, and their results are summed.
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.norm, RMSNorm | LayerNorm | None):  # It would silently be left out.
+            raise InputError(f"a block's norm must be None or come from parts.norm, not {self.norm!r}")
 
     def __call__(self, x: Tensor, deterministic: bool) -> Tensor:
         out = self.weight.new_empty(len(x), len(self.weight) // (2 if self.gated else 1))

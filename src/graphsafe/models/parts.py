@@ -3,7 +3,7 @@
 A family's multipliers are folded into the weights that they follow, so that a step pays nothing for them.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from itertools import groupby
@@ -65,7 +65,10 @@ class Parts:
             with self.weights.on(device):
                 for index in run:
                     self._layers_begun += 1
-                    own += layer(index, f"{root}.{index}")
+                    made = layer(index, f"{root}.{index}")
+                    if not isinstance(made, Iterable):
+                        raise InputError(f"a layer must be a list of blocks, not {type(made).__name__}")
+                    own += made
             own = joined(own)
             if stray := [type(it).__name__ for it in own if not hasattr(it, "add_to")]:
                 raise InputError(f"a layer must be a list of blocks, and {stray[0]} is not one")
@@ -86,6 +89,8 @@ class Parts:
 
     def norm(self, name: str, size: Size | None = None, *, feeds_product: bool = True) -> RMSNorm:
         """A product needs the gain in its weight's dtype. Any other can hold an offset without rounding."""
+        if not isinstance(name, str):
+            raise InputError(f"a norm's name must be a string here, not {type(name).__name__}")
         dtype = torch.float32 if self._gain_offset and not feeds_product else None
         self.weights.offset(f"{name}.weight", self._gain_offset)
         return RMSNorm(self.weights.take(f"{name}.weight", size or self.hidden, dtype=dtype), self._eps)
