@@ -54,6 +54,11 @@ def test_a_ratio_above_one_means_slower(unit, ratio):
         ("smollm2-135m -w depth", "needs a looped model"),
         ("qwen3-8b -w streams", "must be one of inception"),
         ("-w churn --device cpu", "needs one"),
+        ("-w graph-memory --device cpu", "needs one"),
+        (
+            'folder -w verify --speculative-config {"model":"qwen3-8b","num_speculative_tokens":2}',
+            "drafts only for another shape",
+        ),
         ("-w rows --chart a.svg", "needs the workload latency"),
         ("--chart a.png", "must end in .svg"),
         ("--chart no/such/a.svg", "no such folder"),

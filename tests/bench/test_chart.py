@@ -38,6 +38,14 @@ def test_text_is_escaped():
     assert '<b>&"?' in read(draw([replace(QWEN, model='<b>&"\x1b')]))[0]
 
 
+def test_a_model_that_is_refused_leaves_the_chart_of_the_others(talker, bench, refusal, tmp_path):
+    chart, missing = tmp_path / "a.svg", tmp_path / "missing"
+    assert "missing" in refusal(missing, "--chart", chart, "--device=cpu")
+    assert not chart.exists()
+    assert "missing" in refusal(talker, missing, "--chart", chart, "--device=cpu", "--graphs=off")
+    assert "graphsafe" in read(chart.read_text())[0]
+
+
 def test_saved_results_give_the_chart_of_their_run(talker, bench, tmp_path, capsys):
     live, again, saved = tmp_path / "live.svg", tmp_path / "again.svg", tmp_path / "saved.jsonl"
     (row,) = bench(talker, "--chart", live, "--graphs=off").values()

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from support.models import save_variant
 from support.process import child_environment
 
 from graphsafe import LLM
@@ -119,9 +120,11 @@ def test_a_shape_starts_from_files_and_first_with_an_empty_cache(bench, talker, 
     assert (first["notes"], later["value"], imports["value"]) == ({"weights": "read", "runs": 1}, 2, 5)
 
 
-def test_graph_memory_counts_a_prepared_engine(bench, talker, device):
-    row = bench(talker, "-w", "graph-memory", device=device)["all graphs"]
-    assert (row["notes"]["graphs"] > 50) == (row["value"] > 0) == (device == "cuda")
+@pytest.mark.gpu
+def test_graph_memory_counts_a_prepared_engine(bench, talker):
+    row = bench(talker, "-w", "graph-memory", device="cuda")["all graphs"]
+    assert row["notes"]["graphs"] > 50
+    assert row["value"] > 0
 
 
 def test_branches_and_http_stand_beside_their_alternatives(bench, long_talker, monkeypatch):
@@ -147,6 +150,29 @@ def test_exits_and_drafts_stand_beside_plain_decoding(bench, refusal, tiny, talk
     monkeypatch.setitem(WORKLOADS, "latency", Workload("ms/token", 1, 8, 300))
     for workload in ("depth", "verify"):
         assert "needs a context of 308" in refusal(tiny("ouro"), "-w", workload)
+
+
+def test_latency_and_verify_go_the_full_depth_whatever_the_config_says(bench, tmp_path, device, monkeypatch):
+    folder, depths, generate = save_variant("ouro", tmp_path, early_exit_threshold=0.01), [], LLM.generate
+
+    def record(llm, prompts, params, **options):
+        results = generate(llm, prompts, params, **options)
+        depths.extend(results[0].outputs[0].exit_depths if params.max_tokens == 20 else ())
+        return results
+
+    monkeypatch.setattr(LLM, "generate", record)
+    drafts = json.dumps({"method": "self", "num_speculative_tokens": 2})
+    rows = bench(folder, "-w", "latency", "-w", "verify", "--speculative-config", drafts, device=device)
+    assert "verifying 2 drafts" in rows
+    assert set(depths) == {4}
+
+
+def test_verify_is_refused_if_its_drafts_stop(bench, refusal, tiny, tmp_path, device):
+    assert "verifying 4 drafts" in bench(tiny(), "-w", "verify", device=device)
+    short = save_variant("llama", tmp_path, max_position_embeddings=24)
+    drafts = json.dumps({"model": str(short), "num_speculative_tokens": 2})
+    message = refusal(tiny(), "-w", "verify", "--speculative-config", drafts, f"--device={device}")
+    assert "verify needs 2 drafts in every step" in message
 
 
 def test_a_step_with_experts_on_the_cpu_stands_beside_its_halves(bench, tiny, device):

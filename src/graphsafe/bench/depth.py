@@ -31,7 +31,7 @@ def exits(subject: Subject, job: Job) -> Iterator[Row]:
     def adaptive(batch: list[list[int]], new_tokens: int) -> None:
         depths.update(_depths(llm, batch, new_tokens, threshold))
 
-    full = partial(generate_exactly, llm, min_loops=model.loops)
+    full = partial(generate_exactly, llm, **subject.full_depth)
     for workload in (WORKLOADS["latency"], _BATCH):
         depths.clear()
         ours, theirs = in_turns(job, *(partial(workload.measure, it, prompts) for it in (adaptive, full)))

@@ -58,6 +58,8 @@ def rival(subject: Subject, job: Job) -> Iterator[Row]:
 
 def graph_memory(subject: Subject, job: Job) -> Iterator[Row]:
     """On a new engine, as a server does it: the largest graph comes first, and the rest fit in its memory."""
+    if not subject.setup.on_gpu:
+        raise InputError("graph-memory counts a GPU's memory, so it needs one")
     subject.release()
     llm, started = subject.engine(), time.perf_counter()
     llm.prepare()
@@ -68,7 +70,7 @@ def graph_memory(subject: Subject, job: Job) -> Iterator[Row]:
 def _measure(llm: LLM, subject: Subject, job: Job) -> tuple[float, dict[str, Any]]:
     workload, before = WORKLOADS[job.workload], llm.stats()
     workload.require_context(f"{subject.name} {job.workload}", llm.max_model_len)
-    run = partial(workload.measure, partial(generate_exactly, llm), subject.prompts)
+    run = partial(workload.measure, partial(generate_exactly, llm, **subject.full_depth), subject.prompts)
     (value,), after = in_turns(job, run, warm_ups=1), llm.stats()
     require_finite_logits(llm, subject.prompts(workload.requests, workload.prompt_tokens))
     return value, {

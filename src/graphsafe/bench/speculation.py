@@ -45,16 +45,29 @@ def step_costs(subject: Subject, job: Job) -> Iterator[Row]:
     """In the latency workload, without backing off. A step of a looped model counts until a token is due."""
     workload, config, plain = WORKLOADS["latency"], _config(subject), subject.engine()
     workload.require_context("verify", plain.max_model_len)
+    drafts = config["num_speculative_tokens"]
 
     def milliseconds(llm: LLM) -> float:
-        accepted = llm.stats().accepted_tokens
-        each_token = workload.measure(partial(generate_exactly, llm), subject.prompts)
-        tokens = workload.new_tokens - 1
-        return each_token * tokens / (tokens - (llm.stats().accepted_tokens - accepted))
+        before, tokens = llm.stats(), workload.new_tokens - 1
+        each_token = workload.measure(partial(generate_exactly, llm, **subject.full_depth), subject.prompts)
+        after = llm.stats()
+        steps = tokens - (after.accepted_tokens - before.accepted_tokens)
+        if llm is not plain:
+            _require_drafts(after.drafted_tokens - before.drafted_tokens, steps, drafts)
+        return each_token * tokens / steps
 
     with LLM(**subject.options, speculative_config={**config, "step_cost": 0}) as drafting:
         ours, theirs = in_turns(job, partial(milliseconds, drafting), partial(milliseconds, plain))
-    yield Row(f"verifying {config['num_speculative_tokens']} drafts", "ms/step", ours, {"no drafts": theirs})
+    yield Row(f"verifying {drafts} drafts", "ms/step", ours, {"no drafts": theirs})
+
+
+def _require_drafts(drafted: int, steps: int, each: int) -> None:
+    """Or plain steps would pass for cheap verification. The first step and the last few may have fewer."""
+    if drafted < (steps - 1 - each) * each:
+        raise InputError(
+            f"verify needs {each} drafts in every step, and got {drafted} in {steps} steps; "
+            "a draft model's context must hold the whole latency workload"
+        )
 
 
 def acceptance(subject: Subject, job: Job) -> Iterator[Row]:
@@ -83,5 +96,7 @@ def acceptance(subject: Subject, job: Job) -> Iterator[Row]:
 def _config(subject: Subject) -> dict[str, Any]:
     config = _DRAFTS if subject.setup.drafts is None else subject.setup.drafts
     if (model := SpeculativeConfig(config).model) in SHAPES:
+        if subject.name not in SHAPES:
+            raise InputError(f"{model} is a shape with random weights, so it drafts only for another shape")
         return {**config, "model": subject.new_options(str(model))["model"]}
     return config

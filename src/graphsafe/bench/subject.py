@@ -23,6 +23,7 @@ from graphsafe.engine import placement
 from graphsafe.engine.llm import LLM
 from graphsafe.errors import InputError
 from graphsafe.models.checkpoint import Built, Checkpoint
+from graphsafe.models.looped import Looped
 
 Held = TypeVar("Held")
 
@@ -93,6 +94,12 @@ class Subject:
     def prompts(self) -> Prompts:
         """One source for all jobs, or a later one would find its prompts in the prefix cache."""
         return random_prompts(self.checkpoint.config.vocab_size)
+
+    @cached_property
+    def full_depth(self) -> dict[str, Any]:
+        """For `SamplingParams`, since a looped model's config may make early exits the default."""
+        model = self.outline.model
+        return {"min_loops": model.loops} if isinstance(model, Looped) else {}
 
     def new_options(self, name: str) -> dict[str, Any]:
         """A shape gets a folder of its own each time, to which the caller may add."""

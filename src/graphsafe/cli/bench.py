@@ -51,23 +51,35 @@ def bench(
         raise InputError("--speculative-config needs the workload verify or acceptance")
     if chart:
         _check_chart(chart, workloads)
+    results: Iterable[Result]
     if saved:
         if names or workloads or rivals:
             raise InputError("--from measures nothing, so it takes no models, --workload or --against")
-        results = _report([it for path in saved for it in read_results(path)], as_json=as_json)
+        results = [it for path in saved for it in read_results(path)]
     else:
         drafts = read_speculative_config(speculative_config)
         from graphsafe.bench.subject import Setup
 
         setup = Setup(device, dtype, graphs, drafts, compiles=compiles)
         jobs = jobs_by_model(names, workloads, rivals, repeats, on_gpu=setup.on_gpu)
-        results = _report(setup.run(jobs), as_json=as_json)
+        results = setup.run(jobs)
+    shown = list[Result]()
+    try:
+        _report(results, shown, as_json=as_json)
+    except InputError:
+        if chart and any(it.workload == "latency" for it in shown):  # One refusal costs the others nothing.
+            _write_chart(chart, shown)
+        raise
     if chart:
-        picture = draw(results)
-        try:
-            chart.write_text(picture, encoding="utf-8")
-        except OSError as error:
-            raise InputError(f"cannot write {chart}: {error.strerror}") from None
+        _write_chart(chart, shown)
+
+
+def _write_chart(chart: Path, results: list[Result]) -> None:
+    picture = draw(results)
+    try:
+        chart.write_text(picture, encoding="utf-8")
+    except OSError as error:
+        raise InputError(f"cannot write {chart}: {error.strerror}") from None
 
 
 def _check_chart(chart: Path, workloads: list[str]) -> None:
@@ -80,13 +92,12 @@ def _check_chart(chart: Path, workloads: list[str]) -> None:
         raise InputError(f"cannot write {chart}: there is no such folder")
 
 
-def _report(results: Iterable[Result], *, as_json: bool) -> list[Result]:
+def _report(results: Iterable[Result], shown: list[Result], *, as_json: bool) -> None:
     """Each as soon as it is measured, so that an interrupted run keeps them."""
-    shown, conditions = list[Result](), ""
+    conditions = ""
     for result in results:
         if (its := f"{result.device}; {result.dtype}; torch {result.torch}") != conditions:
             note(conditions := its)
             show("" if as_json else HEADING)
         show(result.as_json() if as_json else result.as_text())
         shown.append(result)
-    return shown
