@@ -58,8 +58,7 @@ def rival(subject: Subject, job: Job) -> Iterator[Row]:
 
 def graph_memory(subject: Subject, job: Job) -> Iterator[Row]:
     """On a new engine, as a server does it: the largest graph comes first, and the rest fit in its memory."""
-    if not subject.setup.on_gpu:
-        raise InputError("graph-memory counts a GPU's memory, so it needs one")
+    subject.setup.require_gpu_memory(job)
     subject.release()
     llm, started = subject.engine(), time.perf_counter()
     llm.prepare()

@@ -18,7 +18,6 @@ from graphsafe.bench.results import Row
 from graphsafe.bench.subject import Subject
 from graphsafe.bench.timing import in_turns
 from graphsafe.bench.workloads import WORKLOADS
-from graphsafe.errors import InputError
 from graphsafe.hf import accelerate
 from graphsafe.runtime import GraphStats, graphed
 
@@ -70,8 +69,7 @@ def generate(subject: Subject, job: Job) -> list[Row]:
 def churn(subject: Subject, job: Job) -> Iterator[Row]:
     """Whether memory stays flat while far more shapes come than there is room for graphs."""
     device, draw, marks = subject.setup.device, random.Random(0), []
-    if not subject.setup.on_gpu:
-        raise InputError("churn counts a GPU's memory, so it needs one")
+    subject.setup.require_gpu_memory(job)
     subject.release()
     weight, inputs = torch.randn(64, 64, device=device), torch.randn(_CHURN_SHAPES, 64, device=device)
     step = graphed(lambda x: (x @ weight).relu(), max_graphs=_CHURN_GRAPHS)

@@ -50,6 +50,10 @@ class Setup:
     def bandwidth(self) -> float:
         return floor.bandwidth(self.device)
 
+    def require_gpu_memory(self, job: Job) -> None:
+        if not self.on_gpu:
+            raise InputError(f"{job.workload} counts a GPU's memory, so it needs one")
+
     def run(self, jobs: Mapping[str, list[Job]]) -> Iterator[Result]:
         """A job that its model does not suit is reported at the end, and costs the others nothing."""
         refusals: list[str] = []
