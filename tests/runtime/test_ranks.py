@@ -89,3 +89,79 @@ def test_a_group_of_one_replays_and_a_destroyed_group_is_never_used(tmp_path, ba
     """
     (report,) = run_ranks(code, tmp_path, 1, backend)
     assert (report["first"][0][-1], report["second"][0][-1]) == ([1, 4], [2, 8])
+
+
+def test_a_destroyed_group_and_its_store_are_freed_as_in_the_eager_program(tmp_path):
+    """A gloo thread that is still there when Python exits may abort the process."""
+    code = """
+        import os, weakref
+        steps = {"eager": total, "cleared": graphed(total, strict=True), "kept": graphed(total, strict=True)}
+        dist.destroy_process_group()
+        for name, step in steps.items():
+            store = sys.argv[1] + name
+            dist.init_process_group(backend, f"file://{store}", datetime.timedelta(seconds=60), 1, 0)
+            group = weakref.ref(dist.group.WORLD)
+            run(name, step)
+            if name == "cleared":
+                step.clear()
+            dist.destroy_process_group()
+            report[name] = report[name][0][-1], group() is not None, os.path.exists(store)
+        print(json.dumps(report))
+    """
+    (report,) = run_ranks(code, tmp_path, 1, "gloo")
+    assert report["eager"] == [None, False, False]
+    assert report["cleared"] == report["kept"] == [[1, 4], False, False]
+
+
+def test_a_group_that_ends_within_the_call_is_not_replayed(tmp_path):
+    code = """
+        def total_in_own_group(x):
+            y, group = x * 2, dist.new_group()
+            dist.all_reduce(y, group=group)
+            dist.destroy_process_group(group)
+            return y + 1
+
+        run("own", graphed(total_in_own_group))
+        dist.destroy_process_group()
+        print(json.dumps(report))
+    """
+    (report,) = run_ranks(code, tmp_path, 1, "gloo")
+    assert report["own"] == [[[0, 0]] * 5, ["H29"]]
+
+
+def test_a_call_that_replaces_the_group_does_not_vote_in_the_old_one(tmp_path):
+    code = """
+        replaces = [False]
+
+        def total_in_latest_group(x):
+            if replaces[0]:
+                dist.destroy_process_group()
+                dist.init_process_group(backend, f"file://{sys.argv[1]}2", rank=rank, world_size=2)
+            return total(x)
+
+        once = lambda call: replaces.__setitem__(0, call == 3)
+        run("replaced", graphed(total_in_latest_group), (2,) * 7, once)
+        dist.destroy_process_group()
+        print(json.dumps(report))
+    """
+    for report in run_ranks(code, tmp_path, 2, "gloo"):
+        assert report["replaced"][0][-1] == [2, 4]
+
+
+def test_a_replay_waits_for_a_collective_on_the_host(device, tmp_path):
+    code = f"""
+        import graphsafe, time
+        on_device = torch.ones(2, device="{device}")
+        hold_one_rank_back = graphsafe.eager(lambda: time.sleep(0.05 * rank))
+
+        def total_beside_device_work(x):
+            on_device.sin_()
+            hold_one_rank_back()
+            return total(x)
+
+        run("beside", graphed(total_beside_device_work, strict=True))
+        dist.destroy_process_group()
+        print(json.dumps(report))
+    """
+    for report in run_ranks(code, tmp_path, 2, "gloo"):
+        assert report["beside"][0][-1] == [1, 4]

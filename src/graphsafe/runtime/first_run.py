@@ -206,6 +206,9 @@ class FirstRun(Observer):
                 "native code runs outside torch's dispatcher, where the tape cannot log it",
                 *self.opaque,
             )
+        if any(group.destroyed for group in self.groups):
+            reason = "the process group of one of its collectives does not outlive the call"
+            yield Fallback("H29", reason, *self._home, "make the group beforehand, and keep it")
         if self._state.too_large:
             reason = f"it can reach more than {MAX_VALUES:,} Python values, too many to guard"
             yield Fallback("H10", reason, *self._home, "give it less, or keep the rest in an @eager function")

@@ -13,6 +13,7 @@ import torch
 
 from graphsafe.runtime import compiled, interpreter, journal, private
 from graphsafe.runtime.call import Call
+from graphsafe.runtime.collectives import WeakGroup
 from graphsafe.runtime.operator_mode import OperatorMode
 from graphsafe.runtime.operators import (
     Kind,
@@ -72,7 +73,7 @@ class Observer(OperatorMode):
         super().__init__()
         self.tape = Tape()
         self.hazards: list[Fallback] = []
-        self.groups: list[Any] = []  # Of its collectives.
+        self.groups: list[WeakGroup] = []  # Of its collectives.
         # Those that bypassed the dispatcher, by the index of the next operation.
         self.launches: dict[int, Location] = {}
         self.inner_key: Location | None = None  # A call of a graphed function that has a key of its own.
@@ -183,7 +184,7 @@ class Observer(OperatorMode):
 
     def dispatch(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if isinstance(operator, private.Operator):
-            self.groups += [group for group in groups_of(operator, args) if group not in self.groups]
+            self.groups += [it for it in map(WeakGroup, groups_of(operator, args)) if it not in self.groups]
         # Autocast turns gradients on to make the casts that it caches.
         cached_cast = operator is _CAST and not self._records_gradients and torch.is_grad_enabled()
         found = None if self.in_section or cached_cast else hazard_of(operator, args, kwargs)

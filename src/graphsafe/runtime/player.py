@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from graphsafe.runtime import private
+from graphsafe.runtime.collectives import run_logged
 from graphsafe.runtime.memory import as_bytes
 from graphsafe.runtime.operators import changes_only_layout, tensors_in
 from graphsafe.runtime.report import Fallback
@@ -67,7 +68,7 @@ class Player:
             else:
                 kwargs[where] = fetch(buffers)
         operation = step.operation
-        result = operation.operator(*args, **kwargs)
+        result = run_logged(operation.operator, args, kwargs)
         if operation.made:
             tensors = tensors_in(result)
             for index, place in operation.made:
@@ -75,10 +76,6 @@ class Player:
                 if tensors[index].shape != place.layout.shape:
                     reason = f"{operation.operator} returned a shape that depends on its data"
                     raise Fallback("H1", reason, *operation.location).error()
-        elif operation.operator.namespace == "c10d":
-            for work in result if isinstance(result, tuple) else (result,):
-                if isinstance(work, torch.ScriptObject):
-                    work.wait()  # type: ignore[attr-defined]
         for number in step.dead:
             del buffers[number]
 

@@ -106,6 +106,11 @@ def process_group(value: object) -> Any:
     return None
 
 
+def boxed(group: Any) -> torch.ScriptObject:
+    """The inverse of `process_group`."""
+    return group.boxed()
+
+
 def process_group_named(name: Any) -> Any:
     return _C._distributed_c10d._resolve_process_group(name) if isinstance(name, str) else name
 

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from graphsafe.runtime import private
+from graphsafe.runtime.collectives import WeakGroup
 from graphsafe.runtime.operator_mode import OperatorMode
 from graphsafe.runtime.operators import groups_of
 
@@ -32,32 +33,33 @@ class Stand(enum.IntEnum):
 class _Ballot:
     """One function's votes in one group."""
 
-    def __init__(self, group: Any, name: str) -> None:
-        self.group, self._rank, self._size, self._round = group, group.rank(), group.size(), 0
-        self._was_registered = private.group_is_registered(group)  # One that is made by hand never is.
-        whole = group.get_group_store()
-        opened = whole.add(f"graphsafe/{name}/opened by {self._rank}", 1)  # Functions may share a name.
-        self._store = store = torch.distributed.PrefixStore(f"graphsafe/{name}/{opened}", whole)
+    def __init__(self, group: WeakGroup, name: str) -> None:
+        live = group.get()
+        self.group, self._rank, self._size, self._round = group, live.rank(), live.size(), 0
+        opened = self._store(name).add(f"opened by {self._rank}", 1)  # Functions may share a name.
+        self._prefix = f"{name}/{opened}"
+        store = self._store(self._prefix)
         if store.add("joined", 1) == self._size:
             store.compare_set("who", "", "all")
         with suppress(RuntimeError):
             store.wait(["who"], _JOIN_TIMEOUT)
         self.complete = store.compare_set("who", "", "some") == b"all"
 
-    @property
-    def destroyed(self) -> bool:
-        return self._was_registered and not private.group_is_registered(self.group)
-
     def vote(self, stand: Stand) -> Stand:
-        if self._size == 1:
+        if self._size == 1 or self.group.destroyed:
             return stand
         self._round += 1
-        self._store.set(f"{self._round}/{self._rank}", str(int(stand)))
-        votes = self._store.multi_get([f"{self._round}/{rank}" for rank in range(self._size)])
+        store = self._store(self._prefix)
+        store.set(f"{self._round}/{self._rank}", str(int(stand)))
+        votes = store.multi_get([f"{self._round}/{rank}" for rank in range(self._size)])
         if self._round > 1:  # Whoever votes in this round has read the last.
             with suppress(RuntimeError):  # Some stores cannot delete.
-                self._store.delete_key(f"{self._round - 1}/{self._rank}")
+                store.delete_key(f"{self._round - 1}/{self._rank}")
         return Stand(min(map(int, votes)))
+
+    def _store(self, prefix: str) -> torch.distributed.Store:
+        """Not kept: the next group at the same port or file would find the old one's keys."""
+        return torch.distributed.PrefixStore(f"graphsafe/{prefix}", self.group.get().get_group_store())
 
 
 class Ranks:
@@ -71,15 +73,15 @@ class Ranks:
     def all_take_part(self) -> bool:
         return all(ballot.complete for ballot in self.ballots)
 
-    def meet(self, groups: list[Any], device: torch.device) -> None:
+    def meet(self, groups: list[WeakGroup], device: torch.device) -> None:
         known = [ballot.group for ballot in self.ballots]
-        new = [group for group in groups if group not in known]
+        new = [group for group in groups if not (group.destroyed or group in known)]
         if new and device.type == "cuda":  # Until then, a rank that still compiles may be far behind.
             torch.cuda.current_stream(device).synchronize()
         self.ballots += [_Ballot(group, self._name) for group in new]
 
     def drop_destroyed(self) -> bool:
-        count, self.ballots = len(self.ballots), [it for it in self.ballots if not it.destroyed]
+        count, self.ballots = len(self.ballots), [it for it in self.ballots if not it.group.destroyed]
         return len(self.ballots) < count
 
     def agree(self, stand: Stand) -> Stand:

@@ -15,6 +15,7 @@ import torch
 from graphsafe.errors import first_line
 from graphsafe.runtime import collector, private
 from graphsafe.runtime.backend import Recording
+from graphsafe.runtime.collectives import WeakGroup, run_logged
 from graphsafe.runtime.memory import allocate_like, overlaps, storage_address
 from graphsafe.runtime.observer import Observer
 from graphsafe.runtime.operators import fills_through_mask, may_upload, tensors_in
@@ -264,12 +265,14 @@ def escape_error(escape: Escape) -> Exception:
 
 def _rerun(operator: Any, args: Sequence[Any], kwargs: dict[str, Any], made: list[int]) -> Tensors:
     with torch.inference_mode(), private.without_autocast():
-        results = tensors_in(operator(*args, **kwargs))
+        results = tensors_in(run_logged(operator, args, kwargs))
     return [results[index] for index in made]
 
 
 def _paired(value: Any, logged: Any, replace: Callable[[torch.Tensor, Any], torch.Tensor]) -> Any:
-    """The value with its tensors replaced, each beside its form in the log."""
+    """The value with its tensors replaced, each beside its form in the log. Groups take that form."""
+    if isinstance(logged, WeakGroup):
+        return logged
     if isinstance(value, (list, tuple)):
         items = [_paired(item, form, replace) for item, form in zip(value, logged, strict=True)]
         return items if isinstance(value, list) else tuple(items)

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from graphsafe.runtime import private
+from graphsafe.runtime.collectives import WeakGroup
 from graphsafe.runtime.memory import Layout, allocate_like, as_bytes, copies_of, copy_values
 from graphsafe.runtime.operators import LIFT, Routine, draws, tensors_in, written_tensors
 from graphsafe.runtime.source import Location
@@ -188,7 +189,8 @@ class Tape:
                 self.add_external(value)
             return None  # Only `set_` takes one, and a log of layouts has no need to run that.
         if not isinstance(value, torch.Tensor):
-            return value
+            group = private.process_group(value)
+            return value if group is None else WeakGroup(group)
         storage, number = value.untyped_storage(), self.buffer_of(value)
         if number is None:
             self.add_external(storage)

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
 
 import torch
 
+from graphsafe.runtime.collectives import WeakGroup
 from graphsafe.runtime.memory import span_elements, storage_address
 from graphsafe.runtime.modes import Modes
 from graphsafe.runtime.operators import changes_only_layout, draws
@@ -25,7 +25,7 @@ class Trace:
     modes: Modes
     on_host: frozenset[int]  # The operations that a CUDA graph cannot hold, and that run in every call.
     generators: list[torch.Generator]  # Other than the arguments.
-    groups: list[Any]
+    groups: list[WeakGroup]
     addresses: dict[int, int]  # Of the external buffers, by their numbers.
     touched: dict[int, torch.UntypedStorage]  # By address: the storages used, other than the arguments'.
     written: set[int]  # The addresses of the storages written, the arguments' included.
