@@ -129,6 +129,19 @@ def test_a_group_that_ends_within_the_call_is_not_replayed(tmp_path):
     assert report["own"] == [[[0, 0]] * 5, ["H29"]]
 
 
+def test_a_rank_whose_call_cannot_be_keyed_still_votes(tmp_path):
+    code = """
+        step, endless, extra = graphed(lambda x, _: total(x)), [], [None]
+        endless.append(endless)
+        spoil = lambda call: extra.__setitem__(0, endless if rank and call == 3 else None)
+        run("spoilt", lambda x: step(x, extra[0]), before=spoil)
+        report = step.stats().replays, [it.hazard for it in step.stats().fallbacks]
+        dist.destroy_process_group()
+        print(json.dumps(report))
+    """
+    assert run_ranks(code, tmp_path, 2, "gloo") == [[3, ["H29"]], [3, ["H10"]]]
+
+
 def test_a_call_that_replaces_the_group_does_not_vote_in_the_old_one(tmp_path):
     code = """
         replaces = [False]

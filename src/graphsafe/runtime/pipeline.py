@@ -57,6 +57,7 @@ class Pipeline:
     def plan(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Plan | None:
         """None if the call is to run eagerly, just as it was given."""
         started, router, padded = time.perf_counter(), self.router, None
+        router.begin_call()
         own_key = router.own_key(args, kwargs)
         try:
             call = self._with_data(args, kwargs) if self._data else Call(args, kwargs, self._static)

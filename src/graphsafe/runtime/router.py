@@ -92,13 +92,16 @@ class Router:
         finally:
             call.tensors = []
 
-    def choose(self, call: Call, own_key: Hashable) -> Route | None:
-        """How to run this call, or None to run it eagerly and unobserved."""
-        self.shortcut = None
+    def begin_call(self) -> None:
+        """Before anything can make the call fall back: the other ranks expect a vote of that one too."""
         if self.ranks.ballots:
             self._voted = False
             if self.ranks.drop_destroyed():
                 self.clear()
+
+    def choose(self, call: Call, own_key: Hashable) -> Route | None:
+        """How to run this call, or None to run it eagerly and unobserved."""
+        self.shortcut = None
         key = call.key, private.ambient_modes(), own_key
         variants = self.cache.variants(key)
         for variant in variants:
