@@ -17,9 +17,9 @@ RANK = """
     torch.set_grad_enabled(False)
     device, report = "cuda" if backend == "nccl" else "cpu", {}
 
-    def total(x):
+    def total(x, group=None):
         y = x * 2
-        dist.all_reduce(y)
+        dist.all_reduce(y, group=group)
         return y + 1
 
     def run(name, step, lengths=(2,) * 5, before=lambda call: None):
@@ -113,13 +113,69 @@ def test_a_destroyed_group_and_its_store_are_freed_as_in_the_eager_program(tmp_p
     assert report["cleared"] == report["kept"] == [[1, 4], False, False]
 
 
+def test_clear_frees_groups_that_were_arguments_though_one_rank_holds_on_to_its_own(tmp_path):
+    code = """
+        import weakref
+
+        def by_hand(name):
+            store = dist.FileStore(sys.argv[1] + name, size)
+            store.set_timeout(datetime.timedelta(seconds=60))
+            group = dist.ProcessGroup(store, rank, size)
+            kind = group.BackendType.GLOO
+            group._set_default_backend(kind)
+            group._register_backend(torch.device("cpu"), kind, dist.ProcessGroupGloo(store, rank, size))
+            return group
+
+        step, seen = graphed(total, strict=True), []
+        for make in (lambda: by_hand("a"), lambda: by_hand("b"), dist.new_group):
+            group = make()
+            run("each", lambda x: step(x, group))
+            seen.append(weakref.ref(group))
+            step.clear()
+            if rank and len(seen) == 1:
+                held = group
+        dist.destroy_process_group()
+        del group
+        print(json.dumps([step.stats().replays, [it() is not None for it in seen]]))
+        held = None
+    """
+    assert run_ranks(code, tmp_path, 2, "gloo") == [[12, [False, False, False]], [12, [True, False, False]]]
+
+
+def test_a_custom_operator_that_takes_a_group_replays(tmp_path):
+    code = """
+        library = torch.library.Library("own", "DEF")
+        library.define("total(Tensor x, __torch__.torch.classes.c10d.ProcessGroup group) -> Tensor")
+        library.impl("total", lambda x, group: total(x, dist.ProcessGroup.unbox(group)), "CPU")
+        step = graphed(lambda x: torch.ops.own.total(x, dist.group.WORLD.boxed()), strict=True)
+        run("own", step)
+        step.clear()
+        dist.destroy_process_group()
+        print(json.dumps(report))
+    """
+    (report,) = run_ranks(code, tmp_path, 1, "gloo")
+    assert report["own"][0][-1] == [1, 4]
+
+
+def test_a_collective_that_returns_no_work_replays(tmp_path):
+    """As NCCL's synchronous ones do, which the tape runs when a capture is abandoned."""
+    code = """
+        library = torch.library.Library("c10d", "IMPL")
+        library.impl("allreduce_", lambda tensors, *_: (tensors, dist.Work.boxed(None)), "CPU")
+        run("null", graphed(total, strict=True))
+        dist.destroy_process_group()
+        print(json.dumps(report))
+    """
+    (report,) = run_ranks(code, tmp_path, 1, "gloo")
+    assert report["null"][0][-1] == [1, 4]
+
+
 def test_a_group_that_ends_within_the_call_is_not_replayed(tmp_path):
     code = """
         def total_in_own_group(x):
-            y, group = x * 2, dist.new_group()
-            dist.all_reduce(y, group=group)
+            y = total(x, group := dist.new_group())
             dist.destroy_process_group(group)
-            return y + 1
+            return y
 
         run("own", graphed(total_in_own_group))
         dist.destroy_process_group()

@@ -111,6 +111,11 @@ def boxed(group: Any) -> torch.ScriptObject:
     return group.boxed()
 
 
+def pending_work(value: object) -> Any:
+    """The work that a result of a collective stands for. NCCL boxes a null one for a synchronous call."""
+    return torch.distributed.Work.unbox(value) if isinstance(value, torch.ScriptObject) else None
+
+
 def process_group_named(name: Any) -> Any:
     return _C._distributed_c10d._resolve_process_group(name) if isinstance(name, str) else name
 

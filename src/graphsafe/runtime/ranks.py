@@ -34,8 +34,7 @@ class _Ballot:
     """One function's votes in one group."""
 
     def __init__(self, group: WeakGroup, name: str) -> None:
-        live = group.get()
-        self.group, self._rank, self._size, self._round = group, live.rank(), live.size(), 0
+        self.group, self._rank, self._size, self._round = group, group.rank, group.size, 0
         opened = self._store(name).add(f"opened by {self._rank}", 1)  # Functions may share a name.
         self._prefix = f"{name}/{opened}"
         store = self._store(self._prefix)
@@ -58,8 +57,7 @@ class _Ballot:
         return Stand(min(map(int, votes)))
 
     def _store(self, prefix: str) -> torch.distributed.Store:
-        """Not kept: the next group at the same port or file would find the old one's keys."""
-        return torch.distributed.PrefixStore(f"graphsafe/{prefix}", self.group.get().get_group_store())
+        return torch.distributed.PrefixStore(f"graphsafe/{prefix}", self.group.store)
 
 
 class Ranks:

@@ -270,7 +270,7 @@ def _rerun(operator: Any, args: Sequence[Any], kwargs: dict[str, Any], made: lis
 
 
 def _paired(value: Any, logged: Any, replace: Callable[[torch.Tensor, Any], torch.Tensor]) -> Any:
-    """The value with its tensors replaced, each beside its form in the log. Groups take that form."""
+    """The value with its tensors replaced, each beside its form in the log. A weak group stays one."""
     if isinstance(logged, WeakGroup):
         return logged
     if isinstance(value, (list, tuple)):

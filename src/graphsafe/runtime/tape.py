@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from graphsafe.runtime import private
-from graphsafe.runtime.collectives import WeakGroup
+from graphsafe.runtime.collectives import with_weak_groups
 from graphsafe.runtime.memory import Layout, allocate_like, as_bytes, copies_of, copy_values
 from graphsafe.runtime.operators import LIFT, Routine, draws, tensors_in, written_tensors
 from graphsafe.runtime.source import Location
@@ -130,7 +130,9 @@ class Tape:
         changed = set(map(id, written_tensors(operator, args, kwargs) if written is None else written))
         folds = bool(self._constants) and operator.namespace == "aten" and _leaves_the_host(args, kwargs)
         named = {name: self._logged(value, changed, folds) for name, value in kwargs.items()}
-        return Operation(operator, self._logged(args, changed, folds), named, location)
+        return Operation(
+            operator, self._logged(with_weak_groups(operator, args), changed, folds), named, location
+        )
 
     def append(self, operation: Operation, result: object) -> None:
         made = []
@@ -189,8 +191,7 @@ class Tape:
                 self.add_external(value)
             return None  # Only `set_` takes one, and a log of layouts has no need to run that.
         if not isinstance(value, torch.Tensor):
-            group = private.process_group(value)
-            return value if group is None else WeakGroup(group)
+            return value
         storage, number = value.untyped_storage(), self.buffer_of(value)
         if number is None:
             self.add_external(storage)
