@@ -222,15 +222,20 @@ def test_when_the_time_to_drain_is_over_open_requests_get_an_error(served):
     assert events_of(streamed.result()[1])[-1]["error"]["code"] == "shutting_down"
 
 
-def test_draining_waits_until_an_answer_has_been_read(served, monkeypatch):
+@pytest.mark.parametrize("loop", ["asyncio", "uvloop"])
+@pytest.mark.parametrize("tokens", [60, 1000], ids=["within the loop's buffer", "beyond it"])
+def test_draining_waits_until_an_answer_has_been_read(served, monkeypatch, loop, tokens):
+    monkeypatch.setattr(asyncio, "run", pytest.importorskip(loop).run)
     monkeypatch.setattr(lifecycle, "_CLOSING_SECONDS", 0.01)
-    body = {"prompt": [5] * 1000, "echo": True, "logprobs": 20, "n": 16, "max_tokens": 1}
-    with Served(served.llm, drain_seconds=60) as server, server.open(COMPLETIONS, body) as slow:
+    body = {"prompt": [5] * tokens, "echo": True, "logprobs": 20, "max_tokens": 1}
+    server = Served(served.llm, drain_seconds=60)
+    server._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1024)  # The kernel takes little of it.
+    with server, server.open(COMPLETIONS, body) as slow:
         (response := http.client.HTTPResponse(slow)).begin()
         server.stop()
         for _ in range(50):
             eventually(lambda: server.call("/health")[0] == 503)
-        assert len(json.loads(response.read())["choices"]) == 16
+        assert len(json.loads(response.read())["choices"][0]["logprobs"]["tokens"]) == tokens + 1
 
 
 def test_a_request_that_waits_for_something_else_gets_an_error_too(served, tmp_path):

@@ -67,6 +67,7 @@ class Gate:
                 await response.prepare(request)
                 await response.write_eof()
                 status = getattr(response, "outcome", response.status)
+                await _flush(request)
             return response
         finally:
             self._leave(request)
@@ -113,6 +114,14 @@ class Gate:
         if self._driver.failure and not self._logged_failure:
             self._logged_failure = True
             log.error("the engine failed, and the server must be restarted", exc_info=self._driver.failure)
+
+
+async def _flush(request: web.Request) -> None:
+    """A write returns while its end is still in the event loop's buffer, which an exit would lose."""
+    transport = request.transport
+    if transport and transport.get_write_buffer_size():
+        transport.set_write_buffer_limits(0)
+        await request.writer.drain()
 
 
 def _too_late() -> ApiError:
