@@ -32,6 +32,11 @@ RANK = """
             history.append(stats and (stats.captures, stats.replays))
         report[name] = history, stats and [it.hazard for it in stats.fallbacks]
 """
+ENDING = """
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    print(json.dumps(report))
+"""
 TWO_RANKS = """
     run("alike", graphed(total))
     run("one reads", graphed(lambda x: total(x) + (0 * x.sum().item() if rank else 0)))
@@ -45,14 +50,12 @@ TWO_RANKS = """
     lonely.__qualname__ = "lonely"
     run("one is not graphed", lonely if rank else graphed(lonely))
     dist.barrier()
-    dist.destroy_process_group()
-    print(json.dumps(report))
 """
 
 
 def run_ranks(code, tmp_path, size, backend):
     def one(rank):
-        script = textwrap.dedent(RANK) + textwrap.dedent(code)
+        script = "".join(map(textwrap.dedent, (RANK, code, ENDING)))
         env = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
         run = run_code(script, tmp_path / "store", rank, size, backend, env=env)
         assert run.returncode == 0, run.stderr
@@ -84,8 +87,6 @@ def test_a_group_of_one_replays_and_a_destroyed_group_is_never_used(tmp_path, ba
         dist.init_process_group(backend, f"file://{sys.argv[1]}2", datetime.timedelta(seconds=60), 1, 0)
         run("second", step)
         step.clear()
-        dist.destroy_process_group()
-        print(json.dumps(report))
     """
     (report,) = run_ranks(code, tmp_path, 1, backend)
     assert (report["first"][0][-1], report["second"][0][-1]) == ([1, 4], [2, 8])
@@ -106,7 +107,6 @@ def test_a_destroyed_group_and_its_store_are_freed_as_in_the_eager_program(tmp_p
                 step.clear()
             dist.destroy_process_group()
             report[name] = report[name][0][-1], group() is not None, os.path.exists(store)
-        print(json.dumps(report))
     """
     (report,) = run_ranks(code, tmp_path, 1, "gloo")
     assert report["eager"] == [None, False, False]
@@ -136,7 +136,7 @@ def test_clear_frees_groups_that_were_arguments_though_one_rank_holds_on_to_its_
                 held = group
         dist.destroy_process_group()
         del group
-        print(json.dumps([step.stats().replays, [it() is not None for it in seen]]))
+        report = step.stats().replays, [it() is not None for it in seen]
         held = None
     """
     assert run_ranks(code, tmp_path, 2, "gloo") == [[12, [False, False, False]], [12, [True, False, False]]]
@@ -150,8 +150,6 @@ def test_a_custom_operator_that_takes_a_group_replays(tmp_path):
         step = graphed(lambda x: torch.ops.own.total(x, dist.group.WORLD.boxed()), strict=True)
         run("own", step)
         step.clear()
-        dist.destroy_process_group()
-        print(json.dumps(report))
     """
     (report,) = run_ranks(code, tmp_path, 1, "gloo")
     assert report["own"][0][-1] == [1, 4]
@@ -163,8 +161,6 @@ def test_a_collective_that_returns_no_work_replays(tmp_path):
         library = torch.library.Library("c10d", "IMPL")
         library.impl("allreduce_", lambda tensors, *_: (tensors, dist.Work.boxed(None)), "CPU")
         run("null", graphed(total, strict=True))
-        dist.destroy_process_group()
-        print(json.dumps(report))
     """
     (report,) = run_ranks(code, tmp_path, 1, "gloo")
     assert report["null"][0][-1] == [1, 4]
@@ -178,8 +174,6 @@ def test_a_group_that_ends_within_the_call_is_not_replayed(tmp_path):
             return y
 
         run("own", graphed(total_in_own_group))
-        dist.destroy_process_group()
-        print(json.dumps(report))
     """
     (report,) = run_ranks(code, tmp_path, 1, "gloo")
     assert report["own"] == [[[0, 0]] * 5, ["H29"]]
@@ -192,8 +186,6 @@ def test_a_rank_whose_call_cannot_be_keyed_still_votes(tmp_path):
         spoil = lambda call: extra.__setitem__(0, endless if rank and call == 3 else None)
         run("spoilt", lambda x: step(x, extra[0]), before=spoil)
         report = step.stats().replays, [it.hazard for it in step.stats().fallbacks]
-        dist.destroy_process_group()
-        print(json.dumps(report))
     """
     assert run_ranks(code, tmp_path, 2, "gloo") == [[3, ["H29"]], [3, ["H10"]]]
 
@@ -210,8 +202,6 @@ def test_a_call_that_replaces_the_group_does_not_vote_in_the_old_one(tmp_path):
 
         once = lambda call: replaces.__setitem__(0, call == 3)
         run("replaced", graphed(total_in_latest_group), (2,) * 7, once)
-        dist.destroy_process_group()
-        print(json.dumps(report))
     """
     for report in run_ranks(code, tmp_path, 2, "gloo"):
         assert report["replaced"][0][-1] == [2, 4]
@@ -229,8 +219,6 @@ def test_a_replay_waits_for_a_collective_on_the_host(device, tmp_path):
             return total(x)
 
         run("beside", graphed(total_beside_device_work, strict=True))
-        dist.destroy_process_group()
-        print(json.dumps(report))
     """
     for report in run_ranks(code, tmp_path, 2, "gloo"):
         assert report["beside"][0][-1] == [1, 4]

@@ -34,26 +34,27 @@ class _Ballot:
     """One function's votes in one group."""
 
     def __init__(self, group: WeakGroup, name: str) -> None:
-        self.group, self._rank, self._size, self._round = group, group.rank, group.size, 0
-        opened = self._store(name).add(f"opened by {self._rank}", 1)  # Functions may share a name.
+        self.group, self._round = group, 0
+        opened = self._store(name).add(f"opened by {group.rank}", 1)  # Functions may share a name.
         self._prefix = f"{name}/{opened}"
         store = self._store(self._prefix)
-        if store.add("joined", 1) == self._size:
+        if store.add("joined", 1) == group.size:
             store.compare_set("who", "", "all")
         with suppress(RuntimeError):
             store.wait(["who"], _JOIN_TIMEOUT)
         self.complete = store.compare_set("who", "", "some") == b"all"
 
     def vote(self, stand: Stand) -> Stand:
-        if self._size == 1 or self.group.destroyed:
+        group = self.group
+        if group.size == 1 or group.destroyed:
             return stand
         self._round += 1
         store = self._store(self._prefix)
-        store.set(f"{self._round}/{self._rank}", str(int(stand)))
-        votes = store.multi_get([f"{self._round}/{rank}" for rank in range(self._size)])
+        store.set(f"{self._round}/{group.rank}", str(int(stand)))
+        votes = store.multi_get([f"{self._round}/{rank}" for rank in range(group.size)])
         if self._round > 1:  # Whoever votes in this round has read the last.
             with suppress(RuntimeError):  # Some stores cannot delete.
-                store.delete_key(f"{self._round - 1}/{self._rank}")
+                store.delete_key(f"{self._round - 1}/{group.rank}")
         return Stand(min(map(int, votes)))
 
     def _store(self, prefix: str) -> torch.distributed.Store:
