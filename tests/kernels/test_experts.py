@@ -1,6 +1,7 @@
 import pytest
 import torch
 from support.kernels import FLOAT32_TARGETS, TARGETS, assert_near, both_forms
+from support.process import run_code
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from graphsafe.kernels.experts import NO_EXPERT, route, unpack_mxfp4
@@ -76,6 +77,28 @@ def test_a_tile_for_each_pair_matches_the_twin(device, dtype, features):
 @pytest.mark.parametrize(("hidden", "inner", "features"), [(1536, 512, ""), (1056, 1056, "bias packed")])
 def test_every_tiling_on_the_gpu(dtype, tokens, hidden, inner, features):
     check_mix("cuda", dtype, tokens, 0, 12, hidden, inner, 4, "clamped" if features else "silu", features)
+
+
+@pytest.mark.parametrize("guarded", [True, False])
+def test_unpacked_weights_outlast_the_product_that_reads_them(guarded):
+    """Whether the race strikes depends on timing, so this reads the code that is compiled for SM90."""
+    pytest.importorskip("triton")
+    code = """
+        import sys, torch, triton
+        from support.compile_kernels import compile_instead_of_running, frees_registers_early
+        from graphsafe.kernels.gpu import expert_groups, experts
+
+        kernels = compile_instead_of_running(90)
+        if sys.argv[1] == "False":
+            expert_groups.finished = triton.language.core.builtin(lambda y, start, _semantic=None: y)
+        stream, routing = torch.empty(1, 512).bfloat16(), (torch.empty(1, 2).int(), torch.empty(1, 2))
+        up = torch.empty(4, 1024, 256).byte(), torch.empty(4, 1024, 16).byte(), None
+        down = torch.empty(4, 512, 256).byte(), torch.empty(4, 512, 16).byte(), None
+        experts.mix_experts(stream, *routing, stream[0], *up, *down, 0.01, "silu", 0.0, 0.0, True, True)
+        print(sum(map(frees_registers_early, kernels.values())))
+    """
+    run = run_code(code, guarded, env={"TRITON_INTERPRET": "0"})
+    assert run.stdout.split() == ["0" if guarded else "2"], run.stderr
 
 
 def check_mix(

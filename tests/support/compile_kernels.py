@@ -4,6 +4,7 @@ python -m support.compile_kernels CAPABILITY FOLDER...
 """
 
 import json
+import re
 import sys
 from types import SimpleNamespace
 
@@ -40,6 +41,12 @@ def compile_instead_of_running(capability):
     return compiled
 
 
+def frees_registers_early(kernel):
+    """Whether a product that reads registers is followed by a wait that need not see it end."""
+    pending = re.findall(r"warp_group_dot .* : tensor<[\s\S]*?pendings = (\d+)", kernel.asm["ttgir"])
+    return any(map(int, pending))
+
+
 class AlsoLaunch(torch.utils._python_dispatch.TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if func.namespace == "graphsafe":
@@ -59,4 +66,5 @@ if __name__ == "__main__":
     llm = LLM(sys.argv[2], device="cpu", dtype="bfloat16", graphs="off", deterministic=True)
     with AlsoLaunch():
         llm.generate([5, 6, 7], greedy(1))
+    assert not [kernel.name for kernel in kernels.values() if frees_registers_early(kernel)]
     print(json.dumps({kernel.name: "griddepcontrol" in kernel.asm["ptx"] for kernel in kernels.values()}))

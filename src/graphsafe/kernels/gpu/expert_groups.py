@@ -4,8 +4,9 @@ import triton
 import triton.language as tl
 
 from graphsafe.kernels.gpu.activations import apply_gate
-from graphsafe.kernels.gpu.expert_weights import fetch, unpack
+from graphsafe.kernels.gpu.expert_weights import fetch_scales, fetch_weights, unpack
 from graphsafe.kernels.gpu.launch import let_next_start, wait_for_previous
+from graphsafe.kernels.gpu.product_parts import finished, weight_rows_of
 from graphsafe.kernels.gpu.routing import NO_EXPERT
 
 
@@ -37,11 +38,11 @@ def multiply_groups(
     Without an `order`, each pair has a tile to itself.
     """
     GATED: tl.constexpr = ACTIVATION is not None
-    PARTS: tl.constexpr = (OUTPUTS + BLOCK_OUTPUTS - 1) // BLOCK_OUTPUTS
+    HEIGHT: tl.constexpr = 2 * OUTPUTS if GATED else OUTPUTS
+    PARTS: tl.constexpr = (HEIGHT + BLOCK_OUTPUTS - 1) // BLOCK_OUTPUTS
     tile, lanes = tl.program_id(0) // PARTS, tl.arange(0, BLOCK_PAIRS)
-    outputs = tl.program_id(0) % PARTS * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)
+    rows, outputs = weight_rows_of(tl.program_id(0) % PARTS, OUTPUTS, BLOCK_OUTPUTS, GATED)
     wait_for_previous(DEPENDENT)
-    let_next_start(DEPENDENT)
     if order is None:
         expert = tl.load(experts + tile)
     else:
@@ -59,28 +60,32 @@ def multiply_groups(
         lanes += (tile - tl.sum(tl.where(earlier, tiles, 0))) * BLOCK_PAIRS
         real = lanes < tl.load(counts + expert)
         pairs = tl.load(order + tl.sum(tl.where(earlier, sizes, 0)) + lanes, mask=real, other=0).to(tl.int64)
-    rows, live = expert * (2 * OUTPUTS if GATED else OUTPUTS) + outputs, outputs < OUTPUTS
+    rows += expert * HEIGHT
+    live = tl.full(rows.shape, True, tl.int1)
     # The weights are on the left, where the matrix units take 64 rows, and take them from registers.
-    y, value = (
-        tl.zeros([BLOCK_OUTPUTS, BLOCK_PAIRS], tl.float32),
-        tl.zeros([BLOCK_OUTPUTS, BLOCK_PAIRS], tl.float32),
-    )
+    y = tl.zeros([BLOCK_OUTPUTS, BLOCK_PAIRS], tl.float32)
+    if scales is not None:  # They are too narrow for the compiler to fetch ahead.
+        next_scales = fetch_scales(scales, rows, live, 0, INPUTS, BLOCK_INPUTS)
     for start in range(0, INPUTS, BLOCK_INPUTS):
         columns = start + tl.arange(0, BLOCK_INPUTS)[:, None]
         at = (pairs // PAIRS_PER_INPUT)[None, :] * INPUTS + columns
         inputs = tl.load(x + at, mask=real[None, :] & (columns < INPUTS), other=0.0)
-        weights = unpack(fetch(weight, scales, rows, live, start, INPUTS, BLOCK_INPUTS, ""), inputs.dtype)
-        y = tl.dot(weights, inputs, y, input_precision="ieee")
-        if GATED:
-            second = fetch(weight, scales, rows + OUTPUTS, live, start, INPUTS, BLOCK_INPUTS, "")
-            value = tl.dot(unpack(second, inputs.dtype), inputs, value, input_precision="ieee")
+        weights = fetch_weights(weight, rows, live, start, INPUTS, BLOCK_INPUTS, "")
+        if scales is None:
+            y = tl.dot(weights, inputs, y, input_precision="ieee")
+        else:
+            own_scales = next_scales
+            next_scales = fetch_scales(scales, rows, live, start + BLOCK_INPUTS, INPUTS, BLOCK_INPUTS)
+            y = tl.dot(unpack(weights, own_scales, inputs.dtype), inputs, y, input_precision="ieee")
+            y = finished(y, start)
+    let_next_start(DEPENDENT)  # Any earlier, and its programs crowd onto the few processors that have room.
     if bias is not None:
-        y += tl.load(bias + rows, mask=live, other=0.0).to(tl.float32)[:, None]
-        if GATED:
-            value += tl.load(bias + rows + OUTPUTS, mask=live, other=0.0).to(tl.float32)[:, None]
+        y += tl.load(bias + rows).to(tl.float32)[:, None]
     if GATED:
-        y = apply_gate(y, value, ACTIVATION, ALPHA, LIMIT)
-    tl.store(out + pairs[None, :] * OUTPUTS + outputs[:, None], y, mask=real[None, :] & live[:, None])
+        gate, value = tl.split(tl.permute(tl.reshape(y, [BLOCK_OUTPUTS // 2, 2, BLOCK_PAIRS]), (0, 2, 1)))
+        y = apply_gate(gate, value, ACTIVATION, ALPHA, LIMIT)
+    outputs = tl.trans(outputs)
+    tl.store(out + pairs[None, :] * OUTPUTS + outputs, y, mask=real[None, :] & (outputs < OUTPUTS))
 
 
 @triton.jit

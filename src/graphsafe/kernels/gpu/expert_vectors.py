@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from graphsafe.kernels.gpu.activations import apply_gate
-from graphsafe.kernels.gpu.expert_weights import fetch, partial_sums
+from graphsafe.kernels.gpu.expert_weights import fetch_scales, fetch_weights, partial_sums
 from graphsafe.kernels.gpu.launch import let_next_start, wait_for_previous
 from graphsafe.kernels.gpu.routing import NO_EXPERT
 
@@ -21,7 +21,10 @@ def _fetch_rows(
     """Whole rows, as tiles from left to right, so that all of a program's loads are in flight together."""
     tiles: tl.tuple = ()
     for start in tl.static_range(0, INPUTS, BLOCK_INPUTS):
-        tiles += (fetch(weight, scales, rows, live, start, INPUTS, BLOCK_INPUTS, "evict_first"),)
+        tile: tl.tuple = (fetch_weights(weight, rows, live, start, INPUTS, BLOCK_INPUTS, "evict_first"),)
+        if scales is not None:
+            tile += (fetch_scales(scales, rows, live, start, INPUTS, BLOCK_INPUTS),)
+        tiles += (tile,)
     return tiles
 
 

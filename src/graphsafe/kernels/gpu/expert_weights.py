@@ -8,6 +8,7 @@ from graphsafe.kernels import experts as twin
 _BLOCK = tl.constexpr(twin.MXFP4_BLOCK)
 _WORD = tl.constexpr(8)  # Weights in 32 bits.
 _SIGN_AND_CODE = tl.constexpr(0x81C00000 - 2**32)
+_TWO_SIGNS, _TWO_MAGNITUDES = tl.constexpr(0x80008000 - 2**32), tl.constexpr(0x01C001C0)
 
 
 @triton.jit
@@ -26,26 +27,59 @@ def _load(
 
 
 @triton.jit
-def fetch(
+def fetch_weights(
     weight: tl.tensor,
-    scales: tl.tensor,
     rows: tl.tensor,
     live: tl.tensor,
     start: tl.tensor,
     INPUTS: tl.constexpr,
     BLOCK_INPUTS: tl.constexpr,
     EVICTION: tl.constexpr,
-) -> tuple[tl.tensor, ...]:
+) -> tl.tensor:
     """Columns from `start` on, of `rows` counted through all experts. What does not exist is zero."""
-    if scales is None:
-        fetched = (_load(weight, rows, live, start, INPUTS, BLOCK_INPUTS, EVICTION),)
+    PACKED: tl.constexpr = weight.dtype.element_ty == tl.uint8
+    EACH: tl.constexpr = _WORD if PACKED else 1
+    matrix = weight.to(tl.pointer_type(tl.int32)) if PACKED else weight
+    return _load(matrix, rows, live, start // EACH, INPUTS // EACH, BLOCK_INPUTS // EACH, EVICTION)
+
+
+@triton.jit
+def fetch_scales(
+    scales: tl.tensor,
+    rows: tl.tensor,
+    live: tl.tensor,
+    start: tl.tensor,
+    INPUTS: tl.constexpr,
+    BLOCK_INPUTS: tl.constexpr,
+) -> tl.tensor:
+    return _load(scales, rows, live, start // _BLOCK, INPUTS // _BLOCK, BLOCK_INPUTS // _BLOCK, "")
+
+
+@triton.jit
+def _as_floats(bits: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Of bfloat16's bits. Other dtypes get float32, since Triton's interpreter cannot compute in bfloat16."""
+    if tl.bfloat16 == DTYPE:
+        floats = bits.to(tl.bfloat16, bitcast=True)
     else:
-        words = weight.to(tl.pointer_type(tl.int32))
-        fetched = (  # type: ignore[assignment]
-            _load(words, rows, live, start // _WORD, INPUTS // _WORD, BLOCK_INPUTS // _WORD, EVICTION),
-            _load(scales, rows, live, start // _BLOCK, INPUTS // _BLOCK, BLOCK_INPUTS // _BLOCK, ""),
-        )
-    return fetched
+        floats = (bits.to(tl.int32) << 16).to(tl.float32, bitcast=True)
+    return floats
+
+
+@triton.jit
+def unpack(words: tl.tensor, scales: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """[rows, columns], for the matrix units. Half precision holds a weight's one bit of mantissa exactly.
+
+    A byte becomes two bfloat16 in one register. Each code's two exponent bits are their lowest, which gets
+    its subnormal 0.5 right too, and leaves it 2^126 times too small.
+    """
+    # By broadcasting, so that a thread picks the bytes that it must hold, and none pass between threads.
+    pairs = (words[:, :, None] >> tl.arange(0, 4)[None, None, :] * 8) & 0xFF
+    signs, magnitudes = pairs * (1 << 24 | 1 << 12), pairs * (1 << 18 | 1 << 6)
+    both = signs & _TWO_SIGNS | magnitudes & _TWO_MAGNITUDES
+    values = _as_floats(tl.join(both.to(tl.int16), (both >> 16).to(tl.int16)), DTYPE)
+    factors = _as_floats(scales.to(tl.int16) << 7, DTYPE)
+    blocks = tl.reshape(values, [scales.shape[0], scales.shape[1], _BLOCK]) * 2.0**126 * factors[:, :, None]
+    return tl.reshape(blocks, [scales.shape[0], scales.shape[1] * _BLOCK]).to(DTYPE)
 
 
 @triton.jit
@@ -56,10 +90,7 @@ def _two_codes(words: tl.tensor, FIRST: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _decode(fetched: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
-    """Values [rows, blocks, 32], each 2^126 times too small, and scales [rows, blocks].
-
-    A code's two exponent bits become a float32's lowest, which gets its subnormal 0.5 right too.
-    """
+    """In float32: values [rows, blocks, 32], as small as in `unpack`, and scales [rows, blocks]."""
     words = fetched[0]
     even, odd = (
         tl.join(_two_codes(words, 0), _two_codes(words, 2)),
@@ -70,21 +101,11 @@ def _decode(fetched: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def unpack(fetched: tl.tuple, DTYPE: tl.constexpr) -> tl.tensor:
-    """[rows, columns]. An MXFP4 weight has one bit of mantissa, so half precision holds it exactly."""
-    if len(fetched) == 1:
-        tile = fetched[0]
-    else:
-        values, scales = _decode(fetched)
-        tile = tl.reshape(
-            values * 2.0**126 * scales[:, :, None], [values.shape[0], values.shape[1] * _BLOCK]
-        ).to(DTYPE)
-    return tile
-
-
-@triton.jit
 def partial_sums(fetched: tl.tuple, x: tl.tensor) -> tl.tensor:
-    """Of the tile times a float32 vector. Each lies within one thread, so adding tiles costs no exchange."""
+    """Of a tile, `(weights,)` or `(words, scales)`, times a float32 vector.
+
+    Each lies within one thread, so adding tiles costs no exchange.
+    """
     if len(fetched) == 1:
         products = fetched[0].to(tl.float32) * x[None, :]
         sums = tl.sum(tl.reshape(products, [products.shape[0], x.shape[0] // _WORD, _WORD]), 2)

@@ -15,11 +15,12 @@ from graphsafe.kernels.gpu.routing import choose_experts, sort_pairs
 _Matrix = tuple[Tensor, Tensor | None, Tensor | None]  # Weight, scales and bias.
 # With this many experts for each pair, few pairs share one, and grouping them gains nothing. Packed weights
 # reach the matrix units slowly, so they wait longer.
-_SPARSE, _PACKED_SPARSE = 8, 1
+_SPARSE, _PACKED_SPARSE = 8, 2
 # The weights that a matrix-vector program holds in registers, and how many columns make a tile.
 _UP_BYTES, _DOWN_BYTES, _TILE_COLUMNS, _MOST_ROWS = 32 << 10, 64 << 10, 1024, 32
-_MOST_PAIRS, _GROUP_OUTPUTS, _GROUP_INPUT_BYTES, _GROUP_STAGES = 128, 64, 128, 3
-_LONE_STAGES = 6  # With few programs, each must keep more bytes in flight.
+# A tile's rows of the weight, and bytes of each pair's inputs. Few pairs wait for memory, and many for sums.
+_FOR_FEW, _FOR_MANY, _MANY_PAIRS, _MOST_PAIRS = (64, 256), (128, 128), 64, 128
+_GROUP_STAGES, _LONE_STAGES = 3, 4  # With few programs, each must keep more bytes in flight.
 _BLOCK = 1024
 
 
@@ -116,12 +117,13 @@ def _in_tiles(
     block_pairs = min(max(MIN_DOT, triton.next_power_of_2(2 * pairs // count)), most_pairs)
     # Each expert may leave one partly filled.
     tiles = pairs // block_pairs + min(count, pairs) if grouped else pairs
+    block_outputs, input_bytes = _FOR_FEW if block_pairs < _MANY_PAIRS else _FOR_MANY
 
     def multiply(out: Tensor, x: Tensor, matrix: _Matrix, *activation: str | float | None) -> None:
-        multiply_groups[(tiles * triton.cdiv(out.shape[1], _GROUP_OUTPUTS),)](
+        multiply_groups[(tiles * triton.cdiv(matrix[0].shape[1], block_outputs),)](
             out, x, order, counts, experts, *matrix, *activation, pairs // len(x), count, out.shape[1],
-            x.shape[1], triton.next_power_of_2(count), block_pairs, _GROUP_OUTPUTS,
-            _GROUP_INPUT_BYTES // x.itemsize, **launch, num_stages=_GROUP_STAGES if grouped else _LONE_STAGES,
+            x.shape[1], triton.next_power_of_2(count), block_pairs, block_outputs,
+            input_bytes // x.itemsize, **launch, num_stages=_GROUP_STAGES if grouped else _LONE_STAGES,
             enable_fp_fusion=False,
         )  # fmt: skip
 

@@ -18,6 +18,16 @@ def weight_rows_of(
 
 
 @triton.jit
+def finished(product: tl.tensor, start: tl.tensor) -> tl.tensor:
+    """Makes a loop wait for a product whose left side it computed. `start` is the loop's variable.
+
+    On SM90, Triton lets the next round overwrite the registers that the product is still reading
+    (github.com/triton-lang/triton/issues/9433). Any use of the result prevents that, and this one is free.
+    """
+    return tl.where(start >= 0, product, float("nan"))
+
+
+@triton.jit
 def norm_scales(squares: tl.tensor, inputs: tl.tensor, EPS: tl.constexpr) -> tl.tensor:
     """From the rows' products with each other. Unlike `tl.sum`, those add in one order for every tile."""
     lanes = tl.arange(0, squares.shape[0])
