@@ -1,6 +1,8 @@
+import json
+
 import pytest
 import torch
-from support.kernels import FLOAT32_TARGETS, TARGETS, assert_near, both_forms
+from support.kernels import FLOAT32_TARGETS, INTERPRETED_HALF, TARGETS, assert_near, both_forms
 from support.process import run_code
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
@@ -79,26 +81,69 @@ def test_every_tiling_on_the_gpu(dtype, tokens, hidden, inner, features):
     check_mix("cuda", dtype, tokens, 0, 12, hidden, inner, 4, "clamped" if features else "silu", features)
 
 
-@pytest.mark.parametrize("guarded", [True, False])
-def test_unpacked_weights_outlast_the_product_that_reads_them(guarded):
-    """Whether the race strikes depends on timing, so this reads the code that is compiled for SM90."""
-    pytest.importorskip("triton")
-    code = """
-        import sys, torch, triton
-        from support.compile_kernels import compile_instead_of_running, frees_registers_early
-        from graphsafe.kernels.gpu import expert_groups, experts
+@pytest.mark.parametrize(("device", "dtype"), [INTERPRETED_HALF])
+def test_the_tile_for_many_pairs_matches_the_twin(device, dtype):
+    check_mix(device, dtype, 50, 2, 3, 160, 96, 2, "clamped", "bias packed")
 
-        kernels = compile_instead_of_running(90)
-        if sys.argv[1] == "False":
-            expert_groups.finished = triton.language.core.builtin(lambda y, start, _semantic=None: y)
-        stream, routing = torch.empty(1, 512).bfloat16(), (torch.empty(1, 2).int(), torch.empty(1, 2))
-        up = torch.empty(4, 1024, 256).byte(), torch.empty(4, 1024, 16).byte(), None
-        down = torch.empty(4, 512, 256).byte(), torch.empty(4, 512, 16).byte(), None
-        experts.mix_experts(stream, *routing, stream[0], *up, *down, 0.01, "silu", 0.0, 0.0, True, True)
-        print(sum(map(frees_registers_early, kernels.values())))
+
+@pytest.mark.parametrize(("device", "dtype"), TARGETS)
+def test_tiles_unpack_every_byte_at_every_scale_exactly(device, dtype):
+    triton = pytest.importorskip("triton")
+    import triton.language as tl
+
+    from graphsafe.kernels.gpu.expert_weights import unpack
+
+    @triton.jit
+    def unpack_row(out, words, scales, unpack: tl.constexpr):
+        row = tl.program_id(0)
+        parts = tl.load(words + tl.arange(0, 64)), tl.load(scales + row * 16 + tl.arange(0, 16))
+        tile = unpack(parts[0][None, :], parts[1][None, :], out.dtype.element_ty)
+        tl.store(out + row * 512 + tl.arange(0, 512)[None, :], tile)
+
+    packed = torch.arange(256, dtype=torch.uint8)
+    scales = torch.arange(255, dtype=torch.uint8)[:, None].repeat(1, 16)  # 255 stands for NaN.
+    out = torch.empty(255, 512, dtype=dtype, device=device)
+    unpack_row[(255,)](out, packed.view(torch.int32).to(device), scales.to(device), unpack)
+    assert torch.equal(out.cpu(), unpack_mxfp4(packed.expand(255, -1), scales).to(dtype))
+
+
+def compiled_products(capability, width, tokens, preparation=""):
+    """What the code shows of each product of packed experts, for each number of tokens."""
+    pytest.importorskip("triton")
+    code = f"""
+        import json, re, torch, triton
+        from support.compile_kernels import compile_instead_of_running, frees_registers_early
+        from graphsafe.kernels.gpu import expert_groups, experts, tilings
+
+        kernels, width, found = compile_instead_of_running({capability}), {width}, []
+        {preparation}
+        up = torch.empty(4, 2 * width, width // 2).byte(), torch.empty(4, 2 * width, width // 32).byte(), None
+        down = up[0][:, :width], up[1][:, :width], None
+        for tokens in {tokens}:
+            stream = torch.empty(tokens, width).bfloat16()
+            routing = torch.empty(tokens, 2).int(), torch.empty(tokens, 2)
+            experts.mix_experts(stream, *routing, stream[0], *up, *down, 0.01, "silu", 0.0, 0.0, True, True)
+            found += [it for it in kernels.values() if it.name == "multiply_groups"]
+            kernels.clear()
+        orders = {{order for it in found for order in re.findall("kWidth = .", it.asm["ttgir"])}}
+        print(json.dumps({{"races": sum(map(frees_registers_early, found)), "orders": len(orders)}}))
     """
-    run = run_code(code, guarded, env={"TRITON_INTERPRET": "0"})
-    assert run.stdout.split() == ["0" if guarded else "2"], run.stderr
+    run = run_code(code, env={"TRITON_INTERPRET": "0"})
+    assert run.returncode == 0, run.stderr
+    return json.loads(run.stdout)
+
+
+def test_unpacked_weights_outlast_the_product_that_reads_them():
+    """Whether the race strikes depends on timing, so this reads the compiled code."""
+    assert compiled_products(90, 512, [1, 128]) == {"races": 0, "orders": 1}
+    unguarded = "expert_groups.finished = triton.language.core.builtin(lambda y, start, _semantic=None: y)"
+    assert compiled_products(90, 512, [1], unguarded)["races"] == 2
+
+
+def test_before_sm90_narrow_experts_add_in_one_order_in_every_tile():
+    assert compiled_products(86, 128, [1, 64])["orders"] == 1
+    unguarded = "experts.expert_tile = lambda pairs, *_: tilings.Tile(16, 64, 64 if pairs > 2 else 128, 4, 3)"
+    assert compiled_products(86, 128, [1, 64], unguarded)["orders"] == 2
 
 
 def check_mix(

@@ -61,7 +61,7 @@ def multiply_groups(
         real = lanes < tl.load(counts + expert)
         pairs = tl.load(order + tl.sum(tl.where(earlier, sizes, 0)) + lanes, mask=real, other=0).to(tl.int64)
     rows += expert * HEIGHT
-    live = tl.full(rows.shape, True, tl.int1)
+    live = tl.full(rows.shape, True, tl.int1)  # Past the end, the last row repeats.
     # The weights are on the left, where the matrix units take 64 rows, and take them from registers.
     y = tl.zeros([BLOCK_OUTPUTS, BLOCK_PAIRS], tl.float32)
     if scales is not None:  # They are too narrow for the compiler to fetch ahead.
@@ -78,7 +78,7 @@ def multiply_groups(
             next_scales = fetch_scales(scales, rows, live, start + BLOCK_INPUTS, INPUTS, BLOCK_INPUTS)
             y = tl.dot(unpack(weights, own_scales, inputs.dtype), inputs, y, input_precision="ieee")
             y = finished(y, start)
-    let_next_start(DEPENDENT)  # Any earlier, and its programs crowd onto the few processors that have room.
+    let_next_start(DEPENDENT)  # Any earlier, and the next kernel crowds onto the processors that have room.
     if bias is not None:
         y += tl.load(bias + rows).to(tl.float32)[:, None]
     if GATED:

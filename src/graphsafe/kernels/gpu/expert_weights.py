@@ -57,7 +57,7 @@ def fetch_scales(
 
 @triton.jit
 def _as_floats(bits: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """Of bfloat16's bits. Other dtypes get float32, since Triton's interpreter cannot compute in bfloat16."""
+    """Reads `bits` as bfloat16. Other dtypes get float32, since the interpreter has no bfloat16 products."""
     if tl.bfloat16 == DTYPE:
         floats = bits.to(tl.bfloat16, bitcast=True)
     else:
@@ -67,14 +67,14 @@ def _as_floats(bits: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def unpack(words: tl.tensor, scales: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """[rows, columns], for the matrix units. Half precision holds a weight's one bit of mantissa exactly.
+    """[rows, columns], for the matrix units. Within its range, any DTYPE holds a weight exactly.
 
     A byte becomes two bfloat16 in one register. Each code's two exponent bits are their lowest, which gets
     its subnormal 0.5 right too, and leaves it 2^126 times too small.
     """
     # By broadcasting, so that a thread picks the bytes that it must hold, and none pass between threads.
-    pairs = (words[:, :, None] >> tl.arange(0, 4)[None, None, :] * 8) & 0xFF
-    signs, magnitudes = pairs * (1 << 24 | 1 << 12), pairs * (1 << 18 | 1 << 6)
+    codes = (words[:, :, None] >> tl.arange(0, 4)[None, None, :] * 8) & 0xFF
+    signs, magnitudes = codes * (1 << 24 | 1 << 12), codes * (1 << 18 | 1 << 6)
     both = signs & _TWO_SIGNS | magnitudes & _TWO_MAGNITUDES
     values = _as_floats(tl.join(both.to(tl.int16), (both >> 16).to(tl.int16)), DTYPE)
     factors = _as_floats(scales.to(tl.int16) << 7, DTYPE)
@@ -104,7 +104,7 @@ def _decode(fetched: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
 def partial_sums(fetched: tl.tuple, x: tl.tensor) -> tl.tensor:
     """Of a tile, `(weights,)` or `(words, scales)`, times a float32 vector.
 
-    Each lies within one thread, so adding tiles costs no exchange.
+    Each sum lies within one thread, so adding tiles costs no exchange.
     """
     if len(fetched) == 1:
         products = fetched[0].to(tl.float32) * x[None, :]

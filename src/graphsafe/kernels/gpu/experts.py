@@ -2,7 +2,6 @@
 
 from functools import partial
 
-import torch
 import triton
 from torch import Tensor
 
@@ -11,6 +10,7 @@ from graphsafe.kernels.gpu.expert_vectors import experts_down, experts_up
 from graphsafe.kernels.gpu.launch import MIN_DOT, dependent
 from graphsafe.kernels.gpu.norms import normed
 from graphsafe.kernels.gpu.routing import choose_experts, sort_pairs
+from graphsafe.kernels.gpu.tilings import expert_tile
 
 _Matrix = tuple[Tensor, Tensor | None, Tensor | None]  # Weight, scales and bias.
 # With this many experts for each pair, few pairs share one, and grouping them gains nothing. Packed weights
@@ -18,9 +18,6 @@ _Matrix = tuple[Tensor, Tensor | None, Tensor | None]  # Weight, scales and bias
 _SPARSE, _PACKED_SPARSE = 8, 2
 # The weights that a matrix-vector program holds in registers, and how many columns make a tile.
 _UP_BYTES, _DOWN_BYTES, _TILE_COLUMNS, _MOST_ROWS = 32 << 10, 64 << 10, 1024, 32
-# A tile's rows of the weight, and bytes of each pair's inputs. Few pairs wait for memory, and many for sums.
-_FOR_FEW, _FOR_MANY, _MANY_PAIRS, _MOST_PAIRS = (64, 256), (128, 128), 64, 128
-_GROUP_STAGES, _LONE_STAGES = 3, 4  # With few programs, each must keep more bytes in flight.
 _BLOCK = 1024
 
 
@@ -113,18 +110,15 @@ def _in_tiles(
     if grouped:
         order, counts = experts.new_empty(pairs), experts.new_empty(count)
         sort_pairs[(count,)](order, counts, experts, pairs, _BLOCK, **launch)
-    most_pairs = MIN_DOT if stream.dtype == torch.float32 else _MOST_PAIRS  # No matrix unit does float32.
-    block_pairs = min(max(MIN_DOT, triton.next_power_of_2(2 * pairs // count)), most_pairs)
-    # Each expert may leave one partly filled.
-    tiles = pairs // block_pairs + min(count, pairs) if grouped else pairs
-    block_outputs, input_bytes = _FOR_FEW if block_pairs < _MANY_PAIRS else _FOR_MANY
 
     def multiply(out: Tensor, x: Tensor, matrix: _Matrix, *activation: str | float | None) -> None:
-        multiply_groups[(tiles * triton.cdiv(matrix[0].shape[1], block_outputs),)](
+        tile = expert_tile(pairs, count, x, grouped)
+        # Each expert may leave one partly filled.
+        tiles = pairs // tile.rows + min(count, pairs) if grouped else pairs
+        multiply_groups[(tiles * triton.cdiv(matrix[0].shape[1], tile.outputs),)](
             out, x, order, counts, experts, *matrix, *activation, pairs // len(x), count, out.shape[1],
-            x.shape[1], triton.next_power_of_2(count), block_pairs, block_outputs,
-            input_bytes // x.itemsize, **launch, num_stages=_GROUP_STAGES if grouped else _LONE_STAGES,
-            enable_fp_fusion=False,
+            x.shape[1], triton.next_power_of_2(count), tile.rows, tile.outputs, tile.inputs, **launch,
+            num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=False,
         )  # fmt: skip
 
     made = stream.new_empty(pairs, hidden)

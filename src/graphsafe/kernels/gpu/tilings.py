@@ -38,6 +38,8 @@ _LADDER = (
     (Tile(128, 128, 64, 8, 6, 256), 1),
 )
 _ONE_ROW_OF_TILES = (*_LADDER[:3], (Tile(64, 64, 64, 4, 6, 256), 2), (_LADDER[4][0], 1 << 30))
+# For experts in half precision, each up to its rows. Few pairs wait for memory, and many for arithmetic.
+_FEW_PAIRS, _MANY_PAIRS = Tile(32, 64, 128, 4, 3), Tile(128, 128, 64, 4, 3)
 
 
 def vector_tile(outputs: int, inputs: int, column_bytes: int) -> tuple[int, int]:
@@ -86,3 +88,14 @@ def _flat_tile(rows: int, outputs: int, inputs: int, units: int) -> Tile:
     if each == 1 and inputs >= _LONG_INPUTS:
         return tile._replace(stages=9, prefetched=2048)
     return tile._replace(stages=7) if each == 2 and tile.rows < MIN_DOT else tile
+
+
+def expert_tile(pairs: int, experts: int, x: torch.Tensor, grouped: bool) -> Tile:
+    """Its rows are pairs: room for twice as many as an expert gets on average."""
+    most = MIN_DOT if x.itemsize == 4 else _MANY_PAIRS.rows  # No matrix unit does float32.
+    rows = min(max(MIN_DOT, triton.next_power_of_2(2 * pairs // experts)), most)
+    tile = _FEW_PAIRS if rows <= _FEW_PAIRS.rows else _MANY_PAIRS
+    # Before SM90, Triton adds unpacked weights in another order if there is no loop: all tiles must agree.
+    inputs = tile.inputs if x.shape[1] > _FEW_PAIRS.inputs else _MANY_PAIRS.inputs
+    stages = tile.stages + (not grouped)  # With few programs, each must keep more bytes in flight.
+    return tile._replace(rows=rows, inputs=inputs * 2 // x.itemsize, stages=stages)
