@@ -15,7 +15,7 @@ from graphsafe.kernels.gpu.tilings import expert_tile
 _Matrix = tuple[Tensor, Tensor | None, Tensor | None]  # Weight, scales and bias.
 # With this many experts for each pair, few pairs share one, and grouping them gains nothing. Packed weights
 # reach the matrix units slowly, so they wait longer.
-_SPARSE, _PACKED_SPARSE = 8, 2
+_SPARSE, _PACKED_SPARSE = 8, 4
 # The weights that a matrix-vector program holds in registers, and how many columns make a tile.
 _UP_BYTES, _DOWN_BYTES, _TILE_COLUMNS, _MOST_ROWS = 32 << 10, 64 << 10, 1024, 32
 _BLOCK = 1024
@@ -110,6 +110,8 @@ def _in_tiles(
     if grouped:
         order, counts = experts.new_empty(pairs), experts.new_empty(count)
         sort_pairs[(count,)](order, counts, experts, pairs, _BLOCK, **launch)
+    # An early start crowds programs onto the processors that have room, and unpacking needs all of them.
+    own_launch = launch if up[1] is None else {**launch, "launch_pdl": False}
 
     def multiply(out: Tensor, x: Tensor, matrix: _Matrix, *activation: str | float | None) -> None:
         tile = expert_tile(pairs, count, x, grouped)
@@ -117,7 +119,7 @@ def _in_tiles(
         tiles = pairs // tile.rows + min(count, pairs) if grouped else pairs
         multiply_groups[(tiles * triton.cdiv(matrix[0].shape[1], tile.outputs),)](
             out, x, order, counts, experts, *matrix, *activation, pairs // len(x), count, out.shape[1],
-            x.shape[1], triton.next_power_of_2(count), tile.rows, tile.outputs, tile.inputs, **launch,
+            x.shape[1], triton.next_power_of_2(count), tile.rows, tile.outputs, tile.inputs, **own_launch,
             num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=False,
         )  # fmt: skip
 
