@@ -134,4 +134,5 @@ def test_unset_options_take_the_checkpoints_defaults(tiny, tmp_path):
 
     assert draw(configured) == draw(plain, **defaults) != draw(plain)
     assert draw(configured, temperature=1, top_k=-1, repetition_penalty=1) == draw(plain)
-    assert len(tokens_of(configured.generate([5, 6]))[0]) == 5
+    edit_json(folder / "config.json", eos_token_id=None)  # Without a seed, it could be drawn.
+    assert len(tokens_of(LLM(folder, device="cpu").generate([5, 6]))[0]) == 5
