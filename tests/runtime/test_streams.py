@@ -1,6 +1,7 @@
 """Functions that use CUDA streams, or native code, of their own."""
 
 import threading
+from collections import defaultdict
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from support.graphs import assert_same, bare_graph, blamed, replays, settle
 from support.process import run_code
 
 from graphsafe import graphed
+from graphsafe.runtime import capture_stream
 from graphsafe.runtime.source import Location
 from graphsafe.runtime.stream_order import Access, StreamOrder
 
@@ -223,9 +225,21 @@ def test_a_capture_leaves_no_run_of_ordinary_launches_on_its_stream():
             return [it.name for it in kernels if it.device_resource_id != kernels[0].device_resource_id]
 
         print(kernels_beside_the_callers()[-1])
-        CaptureStream.rest = lambda _: None
+        CaptureStream._rest = lambda _: None
         print(kernels_beside_the_callers()[-1])
     """
     rested, unrested = run_code(code).stdout.splitlines()
     assert rested == "graphsafe_rest"
     assert "FillFunctor" in unrested
+
+
+@pytest.mark.gpu
+def test_captures_work_where_the_empty_kernel_does_not_load(monkeypatch):
+    # An older GPU refuses it likewise.
+    for_another_gpu = capture_stream._EMPTY_KERNEL.replace(b"7.8", b"8.7").replace(b"sm_90", b"sm_101a")
+    monkeypatch.setattr(capture_stream, "_EMPTY_KERNEL", for_another_gpu)
+    monkeypatch.setattr(capture_stream, "_idle", idle := defaultdict(list))
+    step, x = graphed(torch.neg, strict=True), torch.ones(8, device="cuda")
+    assert [step(x * value).sum().item() for value in range(4)] == [0, -8, -16, -24]
+    assert replays(step) == 3
+    assert [it._empty_kernel for it in idle[x.device]] == [None]

@@ -1,8 +1,8 @@
-"""The stream that captures run on, which must not slow the rest of the process."""
+"""The streams that captures run on, which must not slow the rest of the process."""
 
 from __future__ import annotations
 
-from functools import cache
+from collections import defaultdict
 from typing import Any
 
 import torch
@@ -14,6 +14,8 @@ _EMPTY_KERNEL = b"""
 .address_size 64
 .visible .entry graphsafe_rest() { griddepcontrol.wait; ret; }
 \0"""
+
+_idle: defaultdict[torch.device, list[CaptureStream]] = defaultdict(list)
 
 
 class CaptureStream:
@@ -28,10 +30,23 @@ class CaptureStream:
             if status != driver.CUresult.CUDA_SUCCESS:
                 raise RuntimeError(f"cannot create a stream to capture on: {status}")
             self._empty_kernel = _load_empty_kernel()
-        self.stream = torch.cuda.ExternalStream(int(self._handle), device)
+        self._device, self.stream = device, torch.cuda.ExternalStream(int(self._handle), device)
 
-    def rest(self) -> None:
-        """End the stream's run of ordinary launches, with a dependent one. Its device must be current.
+    @classmethod
+    def borrow(cls, device: torch.device) -> CaptureStream:
+        """For one recording alone: once abandoned, it runs sections here, while other threads may capture.
+
+        The last one that came back, since a pool reuses memory only within a stream.
+        """
+        return _idle[device].pop() if _idle[device] else cls(device)
+
+    def give_back(self) -> None:
+        """Its device must be current."""
+        self._rest()
+        _idle[self._device].append(self)
+
+    def _rest(self) -> None:
+        """End the stream's run of ordinary launches, with a dependent one.
 
         Once two streams have each had eight in a row, every kernel of every graph takes 0.18 us longer, even
         while those streams are idle (H100, driver 580). torch makes two at the start of each capture.
@@ -47,11 +62,6 @@ class CaptureStream:
         launch.blockDimX = launch.blockDimY = launch.blockDimZ = 1
         launch.hStream, launch.attrs, launch.numAttrs = self._handle, [dependent], 1
         driver.cuLaunchKernelEx(launch, self._empty_kernel, 0, 0)  # Only speed depends on its success.
-
-
-@cache
-def capture_stream(device: torch.device) -> CaptureStream:
-    return CaptureStream(device)
 
 
 def _load_empty_kernel() -> Any:

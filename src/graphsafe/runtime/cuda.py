@@ -13,7 +13,7 @@ import torch
 
 from graphsafe.runtime import collector, private
 from graphsafe.runtime.backend import Recording
-from graphsafe.runtime.capture_stream import capture_stream
+from graphsafe.runtime.capture_stream import CaptureStream
 from graphsafe.runtime.memory import Layout, as_bytes
 from graphsafe.runtime.player import Player
 from graphsafe.runtime.tape import Tape
@@ -80,7 +80,8 @@ class CudaRecording(Recording):
     def __init__(self, backend: CudaBackend, generators: Sequence[torch.Generator]) -> None:
         backend.open_pool()
         self._backend, self._generators = backend, [it for it in generators if it.device.type == "cuda"]
-        self._stream = capture_stream(backend.device).stream
+        self._borrowed = CaptureStream.borrow(backend.device)
+        self._stream = self._borrowed.stream
         self._caller = torch.cuda.current_stream(backend.device)
         self._on_stream = torch.cuda.stream(self._stream)
         self._open = self._paused = self._abandoned = False
@@ -176,7 +177,7 @@ class CudaRecording(Recording):
         if self._open:
             with suppress(RuntimeError):
                 self._end()
-        capture_stream(self._backend.device).rest()
+        self._borrowed.give_back()
         self._on_stream.__exit__(None, None, None)
         if self._abandoned:  # The rest of the function ran on the capture stream.
             self._caller.wait_stream(self._stream)
