@@ -50,6 +50,7 @@ def test_a_ratio_above_one_means_slower(unit, ratio):
         ("llama-3.2-1b -w call", "call takes no model"),
         ("Llama-3.2-1B", "a shape must be one of smollm2-135m, llama-3.2-1b"),
         ("--repeats 0", "--repeats"),
+        ("-w call --graphs none", "--graphs must be one of full"),
         ("--speculative-config {}", "needs the workload verify"),
         ("smollm2-135m -w acceptance", "random weights say nothing"),
         ("smollm2-135m -w depth", "needs a looped model"),
@@ -65,6 +66,7 @@ def test_a_ratio_above_one_means_slower(unit, ratio):
         ("--chart no/such/a.svg", "no such folder"),
         ("--from missing.jsonl", "cannot read missing.jsonl"),
         ("--from missing.jsonl -w latency", "measures nothing"),
+        ("--from missing.jsonl --dtype float32", "measures nothing"),
     ],
 )
 def test_bad_input_is_refused_in_one_line(refusal, arguments, message):

@@ -152,7 +152,7 @@ def test_exits_and_drafts_stand_beside_plain_decoding(bench, refusal, tiny, talk
         assert "needs a context of 308" in refusal(tiny("ouro"), "-w", workload)
 
 
-def test_latency_and_verify_go_the_full_depth_whatever_the_config_says(bench, tmp_path, device, monkeypatch):
+def test_workloads_go_the_full_depth_whatever_the_config_says(bench, tmp_path, device, monkeypatch):
     folder, depths, generate = save_variant("ouro", tmp_path, early_exit_threshold=0.01), [], LLM.generate
 
     def record(llm, prompts, params, **options):
@@ -162,8 +162,9 @@ def test_latency_and_verify_go_the_full_depth_whatever_the_config_says(bench, tm
 
     monkeypatch.setattr(LLM, "generate", record)
     drafts = json.dumps({"method": "self", "num_speculative_tokens": 2})
-    rows = bench(folder, "-w", "latency", "-w", "verify", "--speculative-config", drafts, device=device)
-    assert "verifying 2 drafts" in rows
+    workloads = "--workload=latency", "--workload=sampling", "--workload=verify"
+    rows = bench(folder, *workloads, "--speculative-config", drafts, device=device)
+    assert {"latency, top-p", "verifying 2 drafts"} <= rows.keys()
     assert set(depths) == {4}
 
 

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from graphsafe.bench.catalog import Job
-from graphsafe.bench.generation import generate_exactly
+from graphsafe.bench.generation import at_full_depth
 from graphsafe.bench.results import Row
 from graphsafe.bench.subject import Subject
 from graphsafe.bench.timing import in_turns
@@ -20,7 +20,7 @@ _PROMPT_TOKENS, _TIMED_STEPS, _MOST_ROWS = 64, 40, 256
 
 def sampling(subject: Subject, job: Job) -> Iterator[Row]:
     llm = subject.engine()
-    ways = [partial(generate_exactly, llm, **options) for options in ({}, *_SAMPLERS.values())]
+    ways = [at_full_depth(llm, subject, **options) for options in ({}, *_SAMPLERS.values())]
     for name in ("latency", "throughput"):
         workload = WORKLOADS[name]
         subject.require_context(job, workload)
@@ -33,7 +33,7 @@ def sampling(subject: Subject, job: Job) -> Iterator[Row]:
 def rows(subject: Subject, job: Job) -> Iterator[Row]:
     """From the difference between two runs that have the same prefill, and more or fewer decode steps."""
     llm, found = subject.engine(), list[Row]()
-    limits, generate = llm._scope().driver.loop.runner.step.limits, partial(generate_exactly, llm)
+    limits, generate = llm._scope().driver.loop.runner.step.limits, at_full_depth(llm, subject)
     for count in row_counts(min(limits.slots, _MOST_ROWS)):
         # Even in the short run, the first request must last until the last one is decoding.
         lead = 4 + count * _PROMPT_TOKENS // limits.step_tokens

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from graphsafe.bench.catalog import Job
-from graphsafe.bench.generation import generate_exactly
+from graphsafe.bench.generation import at_full_depth, generate_exactly
 from graphsafe.bench.results import Row
 from graphsafe.bench.subject import Subject
 from graphsafe.bench.timing import in_turns
@@ -31,7 +31,7 @@ def exits(subject: Subject, job: Job) -> Iterator[Row]:
     def adaptive(batch: list[list[int]], new_tokens: int) -> None:
         depths.update(_depths(llm, batch, new_tokens, threshold))
 
-    full = partial(generate_exactly, llm, **subject.full_depth)
+    full = at_full_depth(llm, subject)
     for workload in (WORKLOADS["latency"], _BATCH):
         depths.clear()
         ours, theirs = in_turns(job, *(partial(workload.measure, it, prompts) for it in (adaptive, full)))

@@ -14,7 +14,7 @@ from graphsafe.bench.catalog import Job
 from graphsafe.bench.results import Row
 from graphsafe.bench.subject import Subject
 from graphsafe.bench.timing import in_turns
-from graphsafe.bench.workloads import WORKLOADS
+from graphsafe.bench.workloads import WORKLOADS, Generate
 from graphsafe.engine.llm import LLM
 from graphsafe.engine.params import SamplingParams
 from graphsafe.errors import InputError
@@ -69,7 +69,7 @@ def graph_memory(subject: Subject, job: Job) -> Iterator[Row]:
 def _measure(llm: LLM, subject: Subject, job: Job) -> tuple[float, dict[str, Any]]:
     workload, before = WORKLOADS[job.workload], llm.stats()
     subject.require_context(job, workload)
-    run = partial(workload.measure, partial(generate_exactly, llm, **subject.full_depth), subject.prompts)
+    run = partial(workload.measure, at_full_depth(llm, subject), subject.prompts)
     (value,), after = in_turns(job, run, warm_ups=1), llm.stats()
     require_finite_logits(llm, subject.prompts(workload.requests, workload.prompt_tokens))
     return value, {
@@ -103,6 +103,10 @@ def require_finite_logits(llm: LLM, prompts: list[list[int]]) -> None:
         raise InputError(
             f"the model gives logits that are not finite in {str(llm.dtype).removeprefix('torch.')}"
         )
+
+
+def at_full_depth(llm: LLM, subject: Subject, **options: Any) -> Generate:
+    return partial(generate_exactly, llm, **subject.full_depth, **options)
 
 
 def generate_exactly(llm: LLM, prompts: list[list[int]], new_tokens: int, **options: Any) -> Any:

@@ -29,7 +29,7 @@ _CHURN_CALLS, _CHURN_SHAPES, _CHURN_GRAPHS = 10_000, 500, 16
 
 @torch.no_grad()
 def call(subject: Subject, job: Job) -> list[Row]:
-    x = torch.randn(1024, device=subject.setup.device)
+    x = torch.randn(1024, device=subject.setup.device, dtype=subject.setup.dtype)
     return _compare("x * 2 + 1", lambda x: x * 2 + 1, x, job, compiles=subject.setup.compiles)[:1]
 
 

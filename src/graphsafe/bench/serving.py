@@ -13,7 +13,7 @@ from typing import Any
 import aiohttp
 
 from graphsafe.bench.catalog import Job
-from graphsafe.bench.generation import generate_exactly
+from graphsafe.bench.generation import at_full_depth
 from graphsafe.bench.made_up_tokenizer import options_with_tokenizer
 from graphsafe.bench.results import Row
 from graphsafe.bench.server_process import client_for, read_events, running_server
@@ -30,7 +30,9 @@ _BRANCHES, _CONTEXT_TOKENS, _BRANCH_TOKENS = 16, 2000, 64
 
 def branches(subject: Subject, job: Job) -> Iterator[Row]:
     subject.require_context(job, Workload("ms", _BRANCHES, _CONTEXT_TOKENS, _BRANCH_TOKENS))
-    params = SamplingParams(n=_BRANCHES, max_tokens=_BRANCH_TOKENS, temperature=1, ignore_eos=True)
+    params = SamplingParams(
+        n=_BRANCHES, max_tokens=_BRANCH_TOKENS, temperature=1, ignore_eos=True, **subject.full_depth
+    )
 
     def run(llm: LLM) -> tuple[float, int]:
         computed = [llm.stats().prefill_tokens]
@@ -71,7 +73,8 @@ def over_http(subject: Subject, job: Job) -> Iterator[Row]:
 
     with LLM(**options) as llm, asyncio.Runner() as runner:
         client = runner.run(connect())
-        ways = (lambda *work: runner.run(_stream_all(client, *work))), partial(generate_exactly, llm)
+        stream_all = partial(_stream_all, client, subject.full_depth)
+        ways = (lambda *work: runner.run(stream_all(*work))), at_full_depth(llm, subject)
         try:
             for name in ("latency", "throughput"):
                 workload = WORKLOADS[name]
@@ -94,11 +97,13 @@ def _server(subject: Subject) -> tuple[str, dict[str, Any]]:
     return subject.hold("server", start)
 
 
-async def _stream_all(client: aiohttp.ClientSession, prompts: list[list[int]], new_tokens: int) -> None:
+async def _stream_all(
+    client: aiohttp.ClientSession, options: dict[str, Any], prompts: list[list[int]], new_tokens: int
+) -> None:
     async def stream(prompt: list[int]) -> None:
         body = {"prompt": prompt, "max_tokens": new_tokens, "temperature": 0, "repetition_penalty": 1}
         body |= {"ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}}
-        async with client.post("/v1/completions", json=body) as response:
+        async with client.post("/v1/completions", json=body | options) as response:
             usage = (await read_events(response))[-1]["usage"]
         if usage["completion_tokens"] != new_tokens:
             raise RuntimeError(f"{new_tokens} tokens were asked for, and the usage is {usage}")

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from graphsafe.bench.catalog import Job
-from graphsafe.bench.generation import generate_exactly
+from graphsafe.bench.generation import at_full_depth
 from graphsafe.bench.results import Row
 from graphsafe.bench.shapes import SHAPES
 from graphsafe.bench.subject import Subject
@@ -49,7 +49,7 @@ def step_costs(subject: Subject, job: Job) -> Iterator[Row]:
 
     def milliseconds(llm: LLM) -> float:
         before, tokens = llm.stats(), workload.new_tokens - 1
-        each_token = workload.measure(partial(generate_exactly, llm, **subject.full_depth), subject.prompts)
+        each_token = workload.measure(at_full_depth(llm, subject), subject.prompts)
         after = llm.stats()
         steps = tokens - (after.accepted_tokens - before.accepted_tokens)
         if llm is not plain:

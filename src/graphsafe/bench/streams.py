@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib.util
-import logging
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -19,7 +18,7 @@ from graphsafe.bench.runtime import seconds_a_call, wait_for
 from graphsafe.bench.shapes import SHAPES
 from graphsafe.bench.subject import Subject
 from graphsafe.bench.timing import in_turns
-from graphsafe.errors import require_choice
+from graphsafe.errors import InputError, require_choice
 from graphsafe.runtime import GraphStats, graphed
 
 _CONTENDERS: tuple[int | str, ...] = (1, "auto", 4)
@@ -119,8 +118,7 @@ def _with_live_activations(model: torch.nn.Module) -> torch.nn.Module:
 def calls(subject: Subject, job: Job) -> Iterator[Row]:
     name, device = require_choice("the model for streams", subject.name, PROGRAMS), subject.setup.device
     if name == "inception" and importlib.util.find_spec("torchvision") is None:
-        logging.getLogger("graphsafe").warning("inception needs torchvision, which is not installed")
-        return
+        raise InputError("inception needs torchvision, which is not installed")
     subject.release()
     program = Programs(device, subject.setup.dtype).maker(name)()
     steps, x = [graphed(program.function, streams=it, strict=True) for it in _CONTENDERS], program.new_input()

@@ -21,7 +21,8 @@ from graphsafe.bench.shapes import SHAPES
 from graphsafe.bench.workloads import Prompts, Workload, random_prompts
 from graphsafe.engine import placement
 from graphsafe.engine.llm import LLM
-from graphsafe.errors import InputError
+from graphsafe.engine.settings import GRAPH_MODES
+from graphsafe.errors import InputError, require_choice
 from graphsafe.models.checkpoint import Built, Checkpoint
 from graphsafe.models.looped import Looped
 
@@ -32,7 +33,8 @@ class Setup:
     """What all jobs of a command have in common."""
 
     def __init__(self, device: str, dtype: str, graphs: str, drafts: Any, *, compiles: bool) -> None:
-        self.device, self.graphs = placement.choose_device(device), graphs
+        self.device = placement.choose_device(device)
+        self.graphs = require_choice("--graphs", graphs, GRAPH_MODES)
         self.on_gpu, self.drafts, self.compiles = self.device.type == "cuda", drafts, compiles
         self.dtype = placement.named_dtype(dtype) or (torch.bfloat16 if self.on_gpu else torch.float32)
         self.conditions: dict[str, Any] = {

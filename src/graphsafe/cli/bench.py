@@ -53,8 +53,9 @@ def bench(
         _check_chart(chart, workloads)
     results: Iterable[Result]
     if saved:
-        if names or workloads or rivals:
-            raise InputError("--from measures nothing, so it takes no models, --workload or --against")
+        defaults = compiles and (device, dtype, graphs) == ("auto", "auto", "full")
+        if names or workloads or rivals or repeats or not defaults:
+            raise InputError("--from measures nothing, so it takes only --chart and --json")
         results = [it for path in saved for it in read_results(path)]
     else:
         drafts = read_speculative_config(speculative_config)
@@ -96,7 +97,8 @@ def _report(results: Iterable[Result], shown: list[Result], *, as_json: bool) ->
     """Each as soon as it is measured, so that an interrupted run keeps them."""
     conditions = ""
     for result in results:
-        if (its := f"{result.device}; {result.dtype}; torch {result.torch}") != conditions:
+        its = f"{result.device}; {result.dtype}; graphs {result.graphs}; torch {result.torch}"
+        if its != conditions:
             note(conditions := its)
             show("" if as_json else HEADING)
         show(result.as_json() if as_json else result.as_text())

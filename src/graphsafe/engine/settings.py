@@ -17,6 +17,7 @@ from graphsafe.errors import InputError, require_choice, require_flag, require_i
 from graphsafe.models.looped_config import MAX_LOOPS
 from graphsafe.runtime import require_streams
 
+GRAPH_MODES = "full", "piecewise", "off"
 _MAX_SLOTS, _MAX_RANKS, _ALL_LAYERS = 8192, 256, 1 << 20
 
 
@@ -59,7 +60,7 @@ class Arguments:
 class Settings:
     def __init__(self, given: Arguments, launch: Launch | None) -> None:
         self.given = given
-        self.graphs = require_choice("graphs", given.graphs, ("full", "piecewise", "off"))
+        self.graphs = require_choice("graphs", given.graphs, GRAPH_MODES)
         self.streams = require_streams(given.streams)
         self.shares = require_flag("enable_prefix_caching", given.enable_prefix_caching)
         self.dummy = require_choice("load_format", given.load_format, ("auto", "dummy")) == "dummy"
