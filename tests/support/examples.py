@@ -136,7 +136,7 @@ class Reader(ExitStack):
             arguments = [*arguments, "--device=cpu", "--tensor-parallel-size=2"]
         if arguments[0] in ("generate", "run"):
             arguments = [*arguments, "--max-tokens=8"]
-        if arguments[0] == "bench":
+        if arguments[0] == "bench" and "--from" not in arguments:
             self._shrink_benchmarks()
             arguments = [*arguments, "--device=cpu", "--repeats=1"]
         if arguments[0] == "serve":
