@@ -338,6 +338,7 @@ def additions_by_a_section_of_an_abandoned_capture(device):
 
     @torch.no_grad()
     def capture_other():
+        other(x)  # A thread's first call is eager.
         unseen.action = lambda: (opened.release(), added.acquire(timeout=60))
         other(x)
 
@@ -349,7 +350,7 @@ def additions_by_a_section_of_an_abandoned_capture(device):
 
     section = eager(meanwhile)
     step = graphed(lambda x: (x.abs() if hasattr(unseen, "action") else x + 1, section()))
-    step(x), other(x)
+    step(x)
     unseen.action = add_during_that_capture
     step(x)
     assert [other(x).item() for _ in range(2)] == [2, 2]
