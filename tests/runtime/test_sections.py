@@ -3,16 +3,13 @@
 import dataclasses
 import gc
 import random
-import threading
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
 
 import pytest
 import torch
 from support.graphs import assert_same, blamed, replays, settle
 
 from graphsafe import HazardError, eager, graphed
-from graphsafe.runtime.capture_stream import CaptureStream
 
 
 def test_tensors_flow_in_and_out_inside_loops_and_nested_calls(device):
@@ -320,50 +317,3 @@ def test_a_section_may_wait_for_a_thread_that_captures(device):
         step = graphed(lambda x: elsewhere(x + 1) * 2, strict=True)
         assert [step(torch.full((1,), value, device=device)).item() for value in range(4)] == [6, 12, 18, 24]
     assert (replays(step), replays(inner), gc.isenabled()) == (3, 3, True)
-
-
-def additions_by_a_section_of_an_abandoned_capture(device):
-    """It adds once, while another thread's capture is open. That thread's graph then replays three times."""
-    unseen, opened, added = threading.local(), threading.Lock(), threading.Lock()  # No guard sees these.
-    opened.acquire(), added.acquire()
-    x, count = torch.ones(1, device=device), torch.zeros(1, device=device)
-
-    def meanwhile():
-        vars(unseen).pop("action", lambda: None)()
-
-    @graphed(streams=1, strict=True)
-    def other(x):
-        meanwhile()
-        return x + 1
-
-    @torch.no_grad()
-    def capture_other():
-        other(x)  # A thread's first call is eager.
-        unseen.action = lambda: (opened.release(), added.acquire(timeout=60))
-        other(x)
-
-    def add_during_that_capture():
-        with ThreadPoolExecutor(1) as pool:
-            capture = pool.submit(capture_other)
-            assert opened.acquire(timeout=60)
-            count.add_(1), added.release(), capture.result()
-
-    section = eager(meanwhile)
-    step = graphed(lambda x: (x.abs() if hasattr(unseen, "action") else x + 1, section()))
-    step(x)
-    unseen.action = add_during_that_capture
-    step(x)
-    assert [other(x).item() for _ in range(2)] == [2, 2]
-    assert (blamed(step)[0], replays(other)) == ("H13", 3)
-    return count.item()
-
-
-def test_a_section_of_an_abandoned_capture_stays_out_of_another_threads_graph(device):
-    assert additions_by_a_section_of_an_abandoned_capture(device) == 1
-
-
-@pytest.mark.gpu
-def test_on_a_shared_stream_that_graph_would_repeat_the_sections_work(monkeypatch):
-    monkeypatch.setattr(CaptureStream, "borrow", cache(CaptureStream))
-    monkeypatch.setattr(CaptureStream, "give_back", lambda _: None)
-    assert additions_by_a_section_of_an_abandoned_capture("cuda") == 3

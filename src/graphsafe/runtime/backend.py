@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
@@ -56,6 +57,13 @@ class Recording(Protocol):
     def abandon(self, tape: Tape, *, opaque: bool) -> bool:
         """End the recording, do the work that it held back, and say whether that was possible."""
 
+    def keep_in_step(self) -> None:
+        """Once abandoned: order the function's work and the caller's, as if they shared a stream."""
+
+    def as_caller(self) -> AbstractContextManager[None]:
+        """Once abandoned: where a section runs."""
+        return nullcontext()
+
     def close(self) -> None: ...
 
 
@@ -86,7 +94,7 @@ class TapeBackend(Recording):
     def take_turn(self) -> None:
         """Work on the host is over when a call returns, and no stream was switched."""
 
-    wait = resume = close = take_turn
+    wait = resume = keep_in_step = close = take_turn
 
     def receives_work(self) -> bool:
         return True

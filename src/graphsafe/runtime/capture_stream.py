@@ -34,7 +34,7 @@ class CaptureStream:
 
     @classmethod
     def borrow(cls, device: torch.device) -> CaptureStream:
-        """For one recording alone: once abandoned, it runs sections here, while other threads may capture.
+        """For one recording alone: its function may launch here from a section, while other threads capture.
 
         The last one that came back, since a pool reuses memory only within a stream.
         """

@@ -16,6 +16,7 @@ from graphsafe.errors import first_line
 from graphsafe.runtime import collector, private
 from graphsafe.runtime.backend import Recording
 from graphsafe.runtime.collectives import WeakGroup, run_logged
+from graphsafe.runtime.compiled import Region
 from graphsafe.runtime.memory import allocate_like, overlaps, storage_address
 from graphsafe.runtime.observer import Observer
 from graphsafe.runtime.operators import fills_through_mask, may_upload, tensors_in
@@ -81,6 +82,7 @@ class Recorder(Observer):
         if not self._trace.opaque:
             self.hazard(Fallback("H13", "native code runs that did not run in the first call", *location))
         super().opaque_launch(location, triton=triton, exposed=exposed)
+        self._keep_in_step()
         if self.logging:
             self._opaque_in_segment = self._opaque_in_segment or location
             if not (triton or self._unproven):
@@ -105,6 +107,12 @@ class Recorder(Observer):
         if self._unproven and self._recording.size() <= self._unproven[1]:
             self.escape = self.escape or Escape(self._unproven[0])
         self._unproven = None
+
+    def dispatch(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self._in_step(super().dispatch, operator, args, kwargs)
+
+    def compiled_region(self, region: Region, inputs: list[Any]) -> Any:
+        return self._in_step(super().compiled_region, region, inputs)
 
     def execute(self, operation: Operation, args: Sequence[Any], kwargs: dict[str, Any], run: Any) -> Any:
         index, expected = len(self.tape.operations), self._expect(operation)
@@ -137,10 +145,24 @@ class Recorder(Observer):
             if (expected := self._expect(operation)) and self._pause(request.location):
                 section.returns = expected.operator.returns
                 return self._run_section(operation, section, tensors)
-        return self.as_section(request.run)
+        with self._recording.as_caller():
+            return self.as_section(request.run)
 
     def as_section(self, function: Callable[[], Any]) -> Any:
         return super().as_section(partial(collector.letting_others_capture, function))
+
+    def _in_step(self, run: Callable[..., Any], *args: Any) -> Any:
+        self._keep_in_step()
+        try:
+            return run(*args)
+        finally:
+            self._keep_in_step()
+
+    def _keep_in_step(self) -> None:
+        """After an abandoned capture, other threads and native code still use the caller's stream."""
+        if not (self.logging or self.in_section):
+            with self.unobserved():
+                self._recording.keep_in_step()
 
     def _expect(self, operation: Operation) -> Operation | None:
         done, same_buffers = len(self.tape.operations), self._same_buffers

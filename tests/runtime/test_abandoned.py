@@ -1,0 +1,110 @@
+"""A function whose capture was abandoned goes on on the capture stream, and nobody must notice."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from functools import cache, reduce
+
+import pytest
+import torch
+from support.graphs import blamed, replays
+
+from graphsafe import eager, graphed
+from graphsafe.runtime.capture_stream import CaptureStream
+from graphsafe.runtime.cuda import CudaRecording
+
+pytestmark = pytest.mark.gpu
+
+
+def after_a_divergence(rest):
+    """The result of `rest`, in a call whose capture it ends."""
+    unseen, x = threading.local(), torch.ones(1, device="cuda")  # No guard sees into it.
+    step = graphed(lambda x: (x.abs(), unseen.rest()) if hasattr(unseen, "rest") else x + 1)
+    step(x)
+    unseen.rest = rest
+    _, result = step(x)
+    assert blamed(step)[0] == "H13"
+    return result
+
+
+def on_a_thread(work):
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(work).result()
+
+
+def on_the_default_stream(work):
+    with torch.cuda.stream(torch.cuda.default_stream()):
+        work()
+
+
+def count_in_turns(elsewhere):
+    """Each side leaves slow work behind, which the other must wait for."""
+    identity, count = torch.eye(4096, device="cuda"), torch.zeros((), device="cuda")
+
+    def slow_one():
+        return reduce(torch.matmul, [identity] * 20)[0, 0]
+
+    def rest():
+        count.zero_().add_(slow_one())
+        elsewhere(lambda: count.mul_(2).mul_(3 * slow_one()))
+        return count + 1
+
+    assert rest().item() == 7
+    return after_a_divergence(rest).item()
+
+
+@pytest.mark.parametrize("elsewhere", [eager(on_a_thread), on_a_thread, on_the_default_stream])
+def test_work_on_the_callers_stream_keeps_its_place(elsewhere, monkeypatch):
+    assert count_in_turns(elsewhere) == 7
+    monkeypatch.setattr(CudaRecording, "keep_in_step", lambda _: None)
+    monkeypatch.setattr(CudaRecording, "as_caller", lambda _: nullcontext())
+    assert count_in_turns(elsewhere) != 7
+    torch.cuda.synchronize()
+
+
+def test_a_section_runs_on_the_stream_that_an_eager_call_would_use():
+    caller, side, section = torch.cuda.Stream(), torch.cuda.Stream(), eager(torch.cuda.current_stream)
+
+    def rest():
+        with torch.cuda.stream(side):
+            on_side = section()
+        return section(), on_side
+
+    with torch.cuda.stream(caller):
+        assert after_a_divergence(rest) == rest() == (caller, side)
+
+
+def additions_during_another_threads_capture():
+    """A section adds once, on its function's stream. The other thread's graph then replays three times."""
+    unseen, opened, added = threading.local(), threading.Lock(), threading.Lock()
+    opened.acquire(), added.acquire()
+    x, count = torch.ones(1, device="cuda"), torch.zeros(1, device="cuda")
+
+    @graphed(streams=1, strict=True)
+    def other(x):
+        vars(unseen).pop("action", lambda: None)()
+        return x + 1
+
+    @torch.no_grad()
+    def capture_other():
+        other(x)  # A thread's first call is eager.
+        unseen.action = lambda: (opened.release(), added.acquire(timeout=60))
+        other(x)
+
+    @eager
+    def add_during_that_capture(stream):
+        with ThreadPoolExecutor(1) as pool, torch.cuda.stream(stream):
+            capture = pool.submit(capture_other)
+            assert opened.acquire(timeout=60)
+            count.add_(1), added.release(), capture.result()
+
+    after_a_divergence(lambda: add_during_that_capture(torch.cuda.current_stream()))
+    assert ([other(x).item() for _ in range(2)], replays(other)) == ([2, 2], 3)
+    return count.item()
+
+
+def test_a_section_stays_out_of_another_threads_graph(monkeypatch):
+    assert additions_during_another_threads_capture() == 1
+    monkeypatch.setattr(CaptureStream, "borrow", cache(CaptureStream))
+    monkeypatch.setattr(CaptureStream, "give_back", lambda _: None)
+    assert additions_during_another_threads_capture() == 3
