@@ -2,6 +2,7 @@ from dataclasses import replace
 from xml.etree import ElementTree
 
 import pytest
+from support.process import run_code
 
 from graphsafe.bench.chart import draw
 from graphsafe.bench.results import Result, read_results
@@ -61,6 +62,19 @@ def test_saved_results_give_the_chart_of_their_run(talker, bench, tmp_path, caps
     assert run(["bench", "--from", str(saved), "--chart", str(again)]) == 0
     assert again.read_text() == live.read_text()
     assert "latency, ms/token" in capsys.readouterr().out
+
+
+def test_saved_results_are_drawn_though_nobody_reads_the_table(tmp_path):
+    (tmp_path / "saved").write_text(QWEN.as_json())
+    code = f"""
+        import os
+        from graphsafe.cli import run
+        reader, writer = os.pipe()
+        os.close(reader), os.dup2(writer, 1)
+        run(["bench", "--from", {str(tmp_path / "saved")!r}, "--chart", {str(tmp_path / "a.svg")!r}])
+    """
+    run_code(code)
+    assert (tmp_path / "a.svg").read_text() == draw([QWEN])
 
 
 @pytest.mark.parametrize(

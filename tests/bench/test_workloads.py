@@ -168,6 +168,35 @@ def test_workloads_go_the_full_depth_whatever_the_config_says(bench, tmp_path, d
     assert set(depths) == {4}
 
 
+def test_rows_and_branches_go_the_full_depth_too(bench, tmp_path, monkeypatch):
+    folder, loops, launch = save_variant("ouro", tmp_path, early_exit_threshold=0.01), set(), Runner.launch
+
+    def record(runner, plan):
+        loops.update(row.sequence.params.min_loops for row in plan.rows)
+        return launch(runner, plan)
+
+    monkeypatch.setattr(Runner, "launch", record)
+    for name in ("decoding._TIMED_STEPS", "serving._CONTEXT_TOKENS", "serving._BRANCH_TOKENS"):
+        monkeypatch.setattr(f"graphsafe.bench.{name}", 3)
+    monkeypatch.setattr("graphsafe.bench.decoding.row_counts", lambda _: [1, 2])
+    bench(folder, "-w", "rows", "-w", "branches", "--graphs=off")
+    assert loops == {4}
+
+
+@pytest.mark.parametrize("workload", ["call", "planning", pytest.param("churn", marks=pytest.mark.gpu)])
+def test_workloads_without_a_model_use_the_dtype_that_they_report(bench, workload, monkeypatch):
+    def wrap(function, **options):
+        def report(x):
+            raise LookupError(x.dtype)
+
+        return SimpleNamespace(prepare=len) if function is torch.neg else report
+
+    for module in ("runtime", "streams"):
+        monkeypatch.setattr(f"graphsafe.bench.{module}.graphed", wrap)
+    with pytest.raises(LookupError, match=r"torch\.float16"):
+        bench("-w", workload, "--dtype=float16", device="cuda" if workload == "churn" else "cpu")
+
+
 def test_verify_is_refused_if_its_drafts_stop(bench, refusal, tiny, tmp_path, device):
     assert "verifying 4 drafts" in bench(tiny(), "-w", "verify", device=device)
     short = save_variant("llama", tmp_path, max_position_embeddings=24)

@@ -29,7 +29,7 @@ _CHURN_CALLS, _CHURN_SHAPES, _CHURN_GRAPHS = 10_000, 500, 16
 
 @torch.no_grad()
 def call(subject: Subject, job: Job) -> list[Row]:
-    x = torch.randn(1024, device=subject.setup.device, dtype=subject.setup.dtype)
+    x = subject.setup.random(1024)
     return _compare("x * 2 + 1", lambda x: x * 2 + 1, x, job, compiles=subject.setup.compiles)[:1]
 
 
@@ -72,7 +72,7 @@ def churn(subject: Subject, job: Job) -> Iterator[Row]:
     device, draw, marks = subject.setup.device, random.Random(0), []
     subject.setup.require_gpu_memory(job)
     subject.release()
-    weight, inputs = torch.randn(64, 64, device=device), torch.randn(_CHURN_SHAPES, 64, device=device)
+    weight, inputs = (subject.setup.random(rows, 64) for rows in (64, _CHURN_SHAPES))
     step = graphed(lambda x: (x @ weight).relu(), max_graphs=_CHURN_GRAPHS)
     for _ in range(5):
         for _ in range(_CHURN_CALLS // 5):

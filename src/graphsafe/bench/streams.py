@@ -16,7 +16,7 @@ from graphsafe.bench.peer import random_model
 from graphsafe.bench.results import Row
 from graphsafe.bench.runtime import seconds_a_call, wait_for
 from graphsafe.bench.shapes import SHAPES
-from graphsafe.bench.subject import Subject
+from graphsafe.bench.subject import Setup, Subject
 from graphsafe.bench.timing import in_turns
 from graphsafe.errors import InputError, require_choice
 from graphsafe.runtime import GraphStats, graphed
@@ -143,12 +143,12 @@ def calls(subject: Subject, job: Job) -> Iterator[Row]:
 @torch.no_grad()
 def planning(subject: Subject, job: Job) -> Iterator[Row]:
     for operations in (2_000, 20_000):
-        yield _planning(operations, subject.setup.device, job)
+        yield _planning(operations, subject.setup, job)
 
 
-def _planning(operations: int, device: torch.device, job: Job) -> Row:
+def _planning(operations: int, setup: Setup, job: Job) -> Row:
     """The call that captures. All that it takes beyond the serial one is the price of planning."""
-    weights = [torch.rand(64, device=device) for _ in range(operations // 5)]
+    weights = [setup.random(64) for _ in range(operations // 5)]
 
     def diamonds(x: torch.Tensor) -> list[torch.Tensor]:
         kept = []
@@ -160,16 +160,16 @@ def _planning(operations: int, device: torch.device, job: Job) -> Row:
     stats: dict[int | str, GraphStats] = {}
 
     def capture(streams: int | str) -> float:
-        step, x = graphed(diamonds, streams=streams, strict=True), torch.randn(64, device=device)
+        step, x = graphed(diamonds, streams=streams, strict=True), setup.random(64)
         step(x)
         started = time.perf_counter()
         step(x)
-        wait_for(device)
+        wait_for(setup.device)
         seconds, stats[streams] = time.perf_counter() - started, step.stats()
         return seconds
 
     # The first capture of a burst collects garbage, so it must not be one that is timed.
-    graphed(torch.neg).prepare([torch.ones(1, device=device)])
+    graphed(torch.neg).prepare([setup.random(1)])
     times = in_turns(job, *(partial(capture, it) for it in _CONTENDERS), warm_ups=0)
     return _row(f"capturing {operations:,} operations", "s", times, [*stats.values()])
 

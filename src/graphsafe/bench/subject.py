@@ -34,7 +34,7 @@ class Setup:
 
     def __init__(self, device: str, dtype: str, graphs: str, drafts: Any, *, compiles: bool) -> None:
         self.device = placement.choose_device(device)
-        self.graphs = require_choice("--graphs", graphs, GRAPH_MODES)
+        require_choice("--graphs", graphs, GRAPH_MODES)
         self.on_gpu, self.drafts, self.compiles = self.device.type == "cuda", drafts, compiles
         self.dtype = placement.named_dtype(dtype) or (torch.bfloat16 if self.on_gpu else torch.float32)
         self.conditions: dict[str, Any] = {
@@ -51,6 +51,9 @@ class Setup:
     @cached_property
     def bandwidth(self) -> float:
         return floor.bandwidth(self.device)
+
+    def random(self, *shape: int) -> torch.Tensor:
+        return torch.rand(shape, device=self.device, dtype=self.dtype)
 
     def require_gpu_memory(self, job: Job) -> None:
         if not self.on_gpu:

@@ -51,22 +51,22 @@ def bench(
         raise InputError("--speculative-config needs the workload verify or acceptance")
     if chart:
         _check_chart(chart, workloads)
-    results: Iterable[Result]
     if saved:
         defaults = compiles and (device, dtype, graphs) == ("auto", "auto", "full")
         if names or workloads or rivals or repeats or not defaults:
             raise InputError("--from measures nothing, so it takes only --chart and --json")
         results = [it for path in saved for it in read_results(path)]
-    else:
-        drafts = read_speculative_config(speculative_config)
-        from graphsafe.bench.subject import Setup
+        if chart:  # First, since a pipe's reader may stop early.
+            _write_chart(chart, results)
+        _report(results, [], as_json=as_json)
+        return
+    drafts = read_speculative_config(speculative_config)
+    from graphsafe.bench.subject import Setup
 
-        setup = Setup(device, dtype, graphs, drafts, compiles=compiles)
-        jobs = jobs_by_model(names, workloads, rivals, repeats, on_gpu=setup.on_gpu)
-        results = setup.run(jobs)
-    shown = list[Result]()
+    setup = Setup(device, dtype, graphs, drafts, compiles=compiles)
+    jobs, shown = jobs_by_model(names, workloads, rivals, repeats, on_gpu=setup.on_gpu), list[Result]()
     try:
-        _report(results, shown, as_json=as_json)
+        _report(setup.run(jobs), shown, as_json=as_json)
     except InputError:
         if chart and any(it.workload == "latency" for it in shown):  # One refusal costs the others nothing.
             _write_chart(chart, shown)
