@@ -2,8 +2,7 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
-from functools import cache, reduce
+from functools import cache, partial, reduce
 
 import pytest
 import torch
@@ -37,28 +36,67 @@ def on_the_default_stream(work):
         work()
 
 
-def count_in_turns(elsewhere):
+def slow_one(identity):
+    return reduce(torch.matmul, [identity] * 20)[0, 0]
+
+
+def in_turns(elsewhere, count, identity):
     """Each side leaves slow work behind, which the other must wait for."""
+    count.add_(slow_one(identity))
+    elsewhere(lambda: count.mul_(2).mul_(3 * slow_one(identity)))
+    return count + 1
+
+
+def fork_after_a_thread(count, identity):
+    main, side = torch.cuda.current_stream(), torch.cuda.Stream()
+    on_a_thread(lambda: count.add_(7 * slow_one(identity)))
+    side.wait_stream(main)
+    with torch.cuda.stream(side):
+        seen = count.clone()
+    main.wait_stream(side)
+    return seen
+
+
+@cache
+def slow_increment():
+    import triton
+    import triton.language as tl
+
+    @triton.jit
+    def increment(count, one, turns):
+        value = tl.load(one)
+        for _ in range(turns):
+            value *= value
+        tl.store(count, tl.load(count) + value)
+
+    return increment[(1,)]
+
+
+def thread_after_a_launch(count, identity):
+    slow_increment()(count, identity, 30_000_000)
+    on_a_thread(lambda: count.mul_(7))
+    return count + 0
+
+
+PROGRAMS = {
+    "section": partial(in_turns, eager(on_a_thread)),
+    "thread": partial(in_turns, on_a_thread),
+    "default stream": partial(in_turns, on_the_default_stream),
+    "fork": fork_after_a_thread,
+    "triton": thread_after_a_launch,
+}
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_work_on_the_callers_stream_keeps_its_place(name, monkeypatch):
     identity, count = torch.eye(4096, device="cuda"), torch.zeros((), device="cuda")
 
-    def slow_one():
-        return reduce(torch.matmul, [identity] * 20)[0, 0]
-
     def rest():
-        count.zero_().add_(slow_one())
-        elsewhere(lambda: count.mul_(2).mul_(3 * slow_one()))
-        return count + 1
+        return PROGRAMS[name](count.zero_(), identity)
 
-    assert rest().item() == 7
-    return after_a_divergence(rest).item()
-
-
-@pytest.mark.parametrize("elsewhere", [eager(on_a_thread), on_a_thread, on_the_default_stream])
-def test_work_on_the_callers_stream_keeps_its_place(elsewhere, monkeypatch):
-    assert count_in_turns(elsewhere) == 7
+    assert rest().item() == after_a_divergence(rest).item() == 7
     monkeypatch.setattr(CudaRecording, "keep_in_step", lambda _: None)
-    monkeypatch.setattr(CudaRecording, "as_caller", lambda _: nullcontext())
-    assert count_in_turns(elsewhere) != 7
+    assert after_a_divergence(rest).item() != 7
     torch.cuda.synchronize()
 
 
@@ -107,4 +145,5 @@ def test_a_section_stays_out_of_another_threads_graph(monkeypatch):
     assert additions_during_another_threads_capture() == 1
     monkeypatch.setattr(CaptureStream, "borrow", cache(CaptureStream))
     monkeypatch.setattr(CaptureStream, "give_back", lambda _: None)
+    monkeypatch.setattr(CudaRecording, "keep_in_step", lambda _: None)  # It would break that capture instead.
     assert additions_during_another_threads_capture() == 3

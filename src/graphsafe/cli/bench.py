@@ -56,9 +56,11 @@ def bench(
         if names or workloads or rivals or repeats or not defaults:
             raise InputError("--from measures nothing, so it takes only --chart and --json")
         results = [it for path in saved for it in read_results(path)]
-        if chart:  # First, since a pipe's reader may stop early.
-            _write_chart(chart, results)
-        _report(results, [], as_json=as_json)
+        try:
+            _report(results, [], as_json=as_json)
+        finally:  # A pipe's reader may stop early.
+            if chart:
+                _write_chart(chart, results)
         return
     drafts = read_speculative_config(speculative_config)
     from graphsafe.bench.subject import Setup

@@ -5,8 +5,8 @@ from __future__ import annotations
 import sys
 import warnings
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, suppress
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -175,18 +175,13 @@ class CudaRecording(Recording):
 
     def keep_in_step(self) -> None:
         # The function cannot just move to the caller's stream: it may hold this one, to fork or launch on.
-        self._caller.wait_stream(self._stream)
-        self._stream.wait_stream(self._caller)
+        if not (self._open or private.really_capturing()):
+            self._caller.wait_stream(self._stream)
+            self._stream.wait_stream(self._caller)
 
-    @contextmanager
-    def as_caller(self) -> Iterator[None]:
-        on_side = torch.cuda.current_stream().cuda_stream != self._stream.cuda_stream
-        self.keep_in_step()
-        try:
-            with torch.cuda.stream(None if on_side else self._caller):
-                yield
-        finally:
-            self.keep_in_step()
+    def as_caller(self) -> AbstractContextManager[None]:
+        elsewhere = torch.cuda.current_stream().cuda_stream != self._stream.cuda_stream
+        return torch.cuda.stream(None if elsewhere else self._caller)
 
     def close(self) -> None:
         if self._open:

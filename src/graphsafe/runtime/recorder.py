@@ -75,14 +75,23 @@ class Recorder(Observer):
         if self.logging and not self.in_section:
             self.hazards.append(fallback)
             self.abandon()
+        self._keep_in_step()  # It may be a hand-off to a thread, or a wait on the host.
+
+    def stream_event(self, verb: str, event: object, stream: Any, location: Location) -> None:
+        self._keep_in_step()
+        super().stream_event(verb, event, stream, location)
+
+    def mute(self, muted: bool) -> None:
+        super().mute(muted)
+        self._keep_in_step()  # A Triton launch has begun or ended.
 
     def opaque_launch(self, location: Location, *, triton: bool, exposed: torch.Tensor | None) -> None:
+        self._keep_in_step()
         if self.in_section:
             return
         if not self._trace.opaque:
             self.hazard(Fallback("H13", "native code runs that did not run in the first call", *location))
         super().opaque_launch(location, triton=triton, exposed=exposed)
-        self._keep_in_step()
         if self.logging:
             self._opaque_in_segment = self._opaque_in_segment or location
             if not (triton or self._unproven):
@@ -160,7 +169,7 @@ class Recorder(Observer):
 
     def _keep_in_step(self) -> None:
         """After an abandoned capture, other threads and native code still use the caller's stream."""
-        if not (self.logging or self.in_section):
+        if not self.logging:
             with self.unobserved():
                 self._recording.keep_in_step()
 
