@@ -109,6 +109,10 @@ class GraphCache:
         if not self._by_key[variant.key]:
             del self._by_key[variant.key]
 
+    def evict_uncaptured(self, key: Hashable) -> None:
+        for variant in [it for it in self.variants(key) if it.graph is None]:
+            self.evict(variant)
+
     def drop_graph(self, variant: Variant) -> None:
         if variant.graph is not None:
             self._wait_for_replays()

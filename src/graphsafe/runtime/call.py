@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from operator import is_
 from typing import Any
 
@@ -19,8 +19,8 @@ class UnkeyableError(Exception):
 
 class Call:
     __slots__ = (
-        "_names", "_shapes", "_static_places", "args", "containers", "generators", "key", "kwargs", "objects",
-        "static_count", "tensors",
+        "_addresses", "_names", "_shapes", "_static_places", "args", "containers", "generators", "key", "kwargs",
+        "objects", "static_count", "tensors",
     )  # fmt: skip
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], static: Collection[int | str]) -> None:
@@ -52,6 +52,7 @@ class Call:
             flags = it.is_conj(), it.is_neg(), it.requires_grad, not attributes
             layouts.append((it.shape, it.stride(), it.dtype, it.device, type(it), flags))
         self.key: Hashable = (self._shapes, self._names, tuple(layouts), overlaps(self.tensors))
+        self._addresses = [*map(torch.Tensor.data_ptr, self.tensors)]
 
     @property
     def structure(self) -> Hashable:
@@ -66,20 +67,21 @@ class Call:
         tensors: Sequence[torch.Tensor],
         generators: Sequence[torch.Generator],
         objects: Sequence[object],
+        containers: Mapping[int, object] | None = None,
     ) -> Call:
-        values = [*map(Builder(tensors, objects, generators).build, self._shapes)]
+        values = [*map(Builder(tensors, objects, generators, containers).build, self._shapes)]
         del values[: len(self._static_places)]
         kwargs = dict(zip(self._names, values[len(self.args) :], strict=True))
         return self.like(values[: len(self.args)], kwargs)
 
     def was_modified(self) -> bool:
-        """True if the function changed a container that it was given, or a tensor's layout."""
+        """True if the function changed a container that it was given, or a tensor's layout or storage."""
         try:
             now = Call(self.args, self.kwargs, self._static_places)
         except UnkeyableError:
             return True
         same_leaves = all(map(is_, (*now.tensors, *now.objects), (*self.tensors, *self.objects)))
-        return now.key != self.key or not same_leaves
+        return now.key != self.key or now._addresses != self._addresses or not same_leaves
 
     def described(self, positional_names: Sequence[str]) -> Iterator[tuple[str, object]]:
         """What the key holds, piece by piece, in the user's words."""

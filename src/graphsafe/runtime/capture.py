@@ -13,6 +13,7 @@ from graphsafe.runtime.backend import Backend, Recording
 from graphsafe.runtime.call import Call
 from graphsafe.runtime.graph import Graph
 from graphsafe.runtime.guards import Snapshot
+from graphsafe.runtime.guards.side_effects import side_effects
 from graphsafe.runtime.inputs import Inputs
 from graphsafe.runtime.journal import Journal
 from graphsafe.runtime.loans import Loans
@@ -21,7 +22,6 @@ from graphsafe.runtime.recorder import Escape, Recorder, capture_failed, escape_
 from graphsafe.runtime.report import Fallback
 from graphsafe.runtime.results import Results, returned_tensors, unrepeatable_part
 from graphsafe.runtime.section import Binding
-from graphsafe.runtime.side_effects import side_effects
 from graphsafe.runtime.source import Location
 from graphsafe.runtime.variant import Variant
 
@@ -48,7 +48,8 @@ class Capture:
         with collector.held_off():
             try:
                 backend.take_turn()
-                inputs = Inputs(call, self._variant.in_place, self._variant.own_generators)
+                variant = self._variant
+                inputs = Inputs(call, variant.in_place, variant.own_generators, variant.own_containers)
                 inputs.load(call)
                 exposed, uploads = self._save_exposed(), upload_literals(trace)
                 recording = self._begin(backend, [*trace.generators, *inputs.captured.generators], streams)
@@ -130,7 +131,9 @@ class Capture:
             inputs.nbytes + sum(it.nbytes for it in uploads.values()) + (outputs if recording.executes else 0)
         )
         held = [*recorder.tape.externals.values(), *self._state.storages.values(), uploads]
-        graph = Graph(backend, executable, inputs, results, binding, held, nbytes)
+        graph = Graph(
+            backend, executable, inputs, results, binding, held, nbytes, self._trace.account.warnings
+        )
         return Outcome(results.hand_out(self._call, self._state, loans), graph)
 
     def _run_function(self, recorder: Recorder, recording: Recording, captured: Call) -> Any:

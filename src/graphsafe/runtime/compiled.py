@@ -28,10 +28,12 @@ class Region(Routine):
         return "a compiled region"
 
     def written(self, inputs: list[Any]) -> list[torch.Tensor]:
-        return tensors_in([inputs[index] for index in self._graph.mutated_input_idxs])
+        indices = getattr(self._graph, "mutated_input_idxs", range(len(inputs)))
+        return tensors_in([inputs[index] for index in indices])
 
     def hazard(self) -> tuple[str, str, str] | None:
-        if self._graph.cudagraph_info is None or self._graph.disabled_cudagraphs_reason:
+        makes_graphs = getattr(self._graph, "cudagraph_info", True) is not None
+        if not makes_graphs or getattr(self._graph, "disabled_cudagraphs_reason", None):
             return None
         return "H6", "this compiled code makes CUDA graphs of its own", "compile it in the default mode"
 

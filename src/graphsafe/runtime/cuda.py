@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from graphsafe.runtime.parallel.schedule import Schedule
 
 Step = Callable[[], None]
+_REGISTERS_GENERATORS = torch.__version__ < "2.14.0.dev0"  # Later, a capture finds them by itself.
 
 
 class CudaGraph:
@@ -203,7 +204,7 @@ class CudaRecording(Recording):
 
     def _begin(self) -> None:
         self._graph = self._new_graph()
-        for generator in self._generators:
+        for generator in self._generators if _REGISTERS_GENERATORS else ():
             self._graph.register_generator_state(generator)
         self._graph.capture_begin(self._backend.pool, capture_error_mode="thread_local")
         self._open = True

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from graphsafe.runtime import closeness
-from graphsafe.runtime.buckets import corner
 from graphsafe.runtime.observer import Observer
 from graphsafe.runtime.operators import is_view, tensors_in
+from graphsafe.runtime.padding.buckets import corner
 from graphsafe.runtime.source import Location
 from graphsafe.runtime.tape import Operation, Place
 from graphsafe.runtime.trace import Trace

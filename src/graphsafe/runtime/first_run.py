@@ -2,28 +2,32 @@
 
 from __future__ import annotations
 
-import pickle
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from types import CodeType
 from typing import Any
 
 import torch
 
-from graphsafe.runtime import journal, private
+from graphsafe.runtime import journal, private, self_check
 from graphsafe.runtime.call import Call
+from graphsafe.runtime.declarations import early_reads_of
 from graphsafe.runtime.guards import MAX_VALUES, Snapshot
+from graphsafe.runtime.guards.side_effects import side_effects
 from graphsafe.runtime.memory import overlaps, storage_address
 from graphsafe.runtime.modes import Modes
 from graphsafe.runtime.observer import Observer
+from graphsafe.runtime.operators import checks_values
 from graphsafe.runtime.report import Fallback
 from graphsafe.runtime.results import alias_source, returned_tensors, unrepeatable_part
 from graphsafe.runtime.section import Binding, Request, Section
-from graphsafe.runtime.side_effects import side_effects
-from graphsafe.runtime.source import Location, is_library, line_that_changes, names_in
+from graphsafe.runtime.source import Location, is_library, names_in
 from graphsafe.runtime.tape import FROM_DATA, Literal, Operation
 from graphsafe.runtime.trace import Trace, devices_of, operations_on_host, reads_around_arguments
+from graphsafe.runtime.tracing.control_flow import Handlers
+
+_TORCHS_OWN = {"aten", "c10d", "_c10d_functional", "graphsafe.routine"}
 
 
 @dataclass
@@ -36,34 +40,27 @@ class _SectionRun:
 
 
 class FirstRun(Observer):
-    """`state` grows by the globals of the functions that turn out to run."""
-
     def __init__(self, call: Call, state: Snapshot, home: Location) -> None:
-        super().__init__()
+        super().__init__(state)
+        self._handlers = Handlers(Observer.run.__code__)
         self._call, self._state, self._home = call, state, home
         self._codes: list[CodeType] = []
         self._user_codes: list[CodeType] = []
         self._section_codes: list[CodeType] = []
         self._sections: list[_SectionRun] = []
-        self._opaque_sections = False
+        self._writes_unseen = False
+        self._caught: Fallback | None = None  # An operator whose error the function would deal with.
         self._exposed: list[torch.UntypedStorage] | None = []
         self._shared_arrays: list[tuple[torch.Tensor, Operation]] = []
 
     def observe(self, function: Callable[..., Any], *, keyed: bool) -> tuple[Any, Trace]:
-        numpy_draws = _numpy_draws()
         result = self.run(function, self._call)
-        if numpy_draws not in (None, _numpy_draws()) and not self._sections:
-            self.hazard(Fallback("H25", "a random number is drawn with NumPy", *self._home))
-        if where := line_that_changes("grad", [it for it in self._user_codes if "grad" in it.co_names]):
-            self.hazard(
-                Fallback(
-                    "H26", "`.grad` is used, which no guard follows", *where, "pass gradients in as tensors"
-                )
-            )
         if self.inner_key and not keyed:
             reason = "this graphed function has a key=, which a replay of its caller would not ask"
             self.hazard(Fallback("H10", reason, *self.inner_key, "give the caller a key= that covers it"))
         trace, tensors = self._trace(result), filter(private.is_plain, self._call.tensors)
+        if self._caught and not trace.can_run_twice:
+            trace.blockers.append(self._caught)
         if trace.device.type == "cuda" and any(it.is_cpu and it.is_pinned() for it in tensors):
             # Later calls copy a host argument before they return. This one may still be uploading it.
             torch.cuda.current_stream(trace.device).synchronize()
@@ -73,14 +70,34 @@ class FirstRun(Observer):
         (self._section_codes if self.in_section else self._codes).append(code)
         if not (self.in_section or is_library(namespace.get("__name__"))):
             self._user_codes.append(code)
-            with self.unobserved():
-                self._state.watch_globals(
-                    namespace, [*code.co_names, *private.names_guarded_by_compiler(code)]
-                )
+
+    def execute(self, operation: Operation, args: Sequence[Any], kwargs: dict[str, Any], run: Any) -> Any:
+        operator = operation.operator
+        self._report(self._handlers.before_work())
+        if checks_values(operator) and all(it.type == "cpu" for it in devices_of(operation)):
+            self._caught = self._caught or self._handlers.before_failable(operator, operation.location)
+        if operator.namespace not in _TORCHS_OWN and early_reads_of(operator) is None:
+            run = partial(self._run_body, run)  # A CUDA graph runs none of a custom operator's Python.
+        try:
+            return super().execute(operation, args, kwargs, run)
+        except (IndexError, RuntimeError):
+            self._report(self._caught if checks_values(operator) else None)  # Other values may not fail.
+            raise
+
+    def _run_body(self, run: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """It may write any tensor that it reaches by itself, and no schema says so."""
+        self._writes_unseen = True
+        if journal.current.journal:
+            journal.before_writing(self._state.writable_tensors(()))
+        try:
+            self.in_operator, self._state.found_tensor = True, lambda it: journal.before_writing([it])
+            return run(*args, **kwargs)
+        finally:
+            self.in_operator, self._state.found_tensor = False, None
 
     def opaque_launch(self, location: Location, *, triton: bool, exposed: torch.Tensor | None) -> None:
         super().opaque_launch(location, triton=triton, exposed=exposed)
-        self._opaque_sections |= self.in_section
+        self._writes_unseen |= self.in_section
         with self.unobserved():
             if exposed is not None and private.is_plain(exposed):
                 journal.before_writing([exposed])
@@ -112,6 +129,7 @@ class FirstRun(Observer):
             section, [tensors], {}, request.location, [it for it in tensors if storage_address(it) in given]
         )
         self._check_joined(request.location)
+        self._report(self._handlers.before_work() or self._handlers.before_section(request.location))
         self._sections.append(run := _SectionRun(section))
         holders = private.count_holders(tensors)
         try:
@@ -128,7 +146,7 @@ class FirstRun(Observer):
             strict=True,
         )
         run.keeps = {it.buffer for it, before, now, at in counts if now > before and at not in handed_back}
-        self.hazards += [it for it in self._side_effects(check_arguments=False) if it not in self.hazards]
+        self.effects += [it for it in self._side_effects(check_arguments=False) if it not in self.effects]
         if section.problem:
             return result
         for tensor in returned:
@@ -156,7 +174,7 @@ class FirstRun(Observer):
         returned = set(map(tape.buffer_of, results))
         arguments = set(map(storage_address, filter(private.is_plain, call.tensors)))
         device = self._device()
-        blockers = [it for it in self.hazards if it.hazard != "H12"]
+        blockers = [*self.hazards]
         blockers += [run.section.problem for run in self._sections if run.section.problem]
         blockers += self._array_hazards(returned)
         kept = tape.alive.keys() - returned
@@ -165,12 +183,16 @@ class FirstRun(Observer):
             *reads_around_arguments(tape, arguments),
             *self._limits(result, device),
         ]
-        effects = [it for it in self.hazards if it.hazard == "H12"] + self._side_effects(check_arguments=True)
+        effects = self.effects + self._side_effects(check_arguments=True)
         values = (value for op in tape.operations for value in (*op.args, *op.kwargs.values()))
         generators = {private.generator_identity(v): v for v in values if isinstance(v, torch.Generator)}
         for generator in call.generators:
             generators.pop(private.generator_identity(generator), None)
-        other_names = names_in(self._codes) if self._sections or state.ignored else frozenset()
+        other_names = (
+            names_in(self._codes).union(self.account.names)
+            if self._sections or state.ignored
+            else frozenset()
+        )
         return Trace(
             operations=tape.operations,
             device=device,
@@ -182,13 +204,15 @@ class FirstRun(Observer):
             touched={s.data_ptr(): s for s in tape.externals.values() if s.data_ptr() not in arguments},
             written=tape.written,
             opaque=self.opaque is not None,
-            opaque_sections=self._opaque_sections,
+            writes_unseen=self._writes_unseen,
             exposed=self._exposed,
             launches=self.launches,
             has_sections=bool(self._sections),
             section_names=names_in(self._section_codes) - other_names,
             other_names=other_names,
+            catches=self._caught is not None,
             left_tensors=bool(kept),
+            account=self.account,
             blockers=blockers,
             side_effects=[*dict.fromkeys(effects)],
         )
@@ -206,6 +230,8 @@ class FirstRun(Observer):
                 "native code runs outside torch's dispatcher, where the tape cannot log it",
                 *self.opaque,
             )
+        if device.type == "cuda" and (problem := self_check.cuda_problem(self._home)):
+            yield problem
         if any(group.destroyed for group in self.groups):
             reason = "the process group of one of its collectives does not outlive the call"
             yield Fallback("H29", reason, *self._home, "make the group beforehand, and keep it")
@@ -236,11 +262,6 @@ class FirstRun(Observer):
                     "this tensor shares an array's memory, and is changed or returned",
                     *operation.location,
                 )
-        for operation in self.tape.operations if self._state.has_unguarded_array else ():
-            if operation.operator is FROM_DATA and operation.args[0].tensor.numel() > 1:
-                yield Fallback(
-                    "H2", "this tensor may come from an array that is too large to guard", *operation.location
-                )
 
     def _settle_aliases(self, kept: set[int]) -> Iterator[Fallback]:
         """Sections get and give copies, which only a later write could tell from the real thing."""
@@ -262,9 +283,3 @@ class FirstRun(Observer):
                 reason = "the eager section that is called here keeps a tensor that is written later"
                 yield Fallback("H19", reason, *operation.location, "have it keep a clone")
             written_later |= run.writes
-
-
-def _numpy_draws() -> bytes | None:
-    """The state of NumPy's global generator, whose functions the profile hook does not hear."""
-    module = sys.modules.get("numpy.random")
-    return pickle.dumps(module.get_state(legacy=False)) if hasattr(module, "get_state") and module else None

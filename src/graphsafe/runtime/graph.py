@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +14,7 @@ from graphsafe.runtime.inputs import Inputs
 from graphsafe.runtime.loans import Loans
 from graphsafe.runtime.results import Results
 from graphsafe.runtime.section import Binding
+from graphsafe.runtime.tracing.warned import Warned
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +26,7 @@ class Graph:
     binding: Binding
     held: list[object]  # Everything else that it touches.
     nbytes: int  # Outside the back end's pool.
+    warnings: Sequence[Warned]
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
 
     @property
@@ -31,6 +34,8 @@ class Graph:
         return max((schedule.streams for schedule in self.executable.schedules), default=1)
 
     def replay(self, call: Call, state: Snapshot, loans: Loans | None) -> Any:
+        for warned in self.warnings:
+            warned.issue()
         self.backend.take_turn()
         self.inputs.load(call)
         binding = self.binding

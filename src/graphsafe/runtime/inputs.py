@@ -13,7 +13,16 @@ from graphsafe.runtime.memory import allocate_like, copy_values, is_dense, overl
 
 
 class Inputs:
-    def __init__(self, call: Call, in_place: Collection[int], own_generators: Collection[int]) -> None:
+    """What is in `in_place`, `own_generators` and `own_containers`, by index, is captured as it was given."""
+
+    def __init__(
+        self,
+        call: Call,
+        in_place: Collection[int],
+        own_generators: Collection[int],
+        own_containers: Collection[int],
+    ) -> None:
+        self.containers = {index: call.containers[index] for index in own_containers}
         copied = [index for index in range(len(call.tensors)) if index not in in_place]
         originals = [call.tensors[index] for index in copied]
         with torch.inference_mode(False), torch.no_grad():
@@ -40,7 +49,7 @@ class Inputs:
             tensors[index] = torch.Tensor.as_subclass(buffer.detach(), type(original))
             tensors[index].requires_grad_(original.requires_grad).__dict__ = vars(original)
         generators = [self._generators.get(index, it) for index, it in enumerate(call.generators)]
-        return call.with_leaves(tensors, generators, call.objects)
+        return call.with_leaves(tensors, generators, call.objects, self.containers)
 
     def load(self, call: Call) -> None:
         for index, load in self._loaders:

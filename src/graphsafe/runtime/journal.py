@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 from graphsafe.runtime import private
+from graphsafe.runtime.guards.undo import Undo
 from graphsafe.runtime.memory import as_bytes
 from graphsafe.runtime.operator_mode import OperatorMode
 from graphsafe.runtime.operators import LIFT, draws, tensors_in, written_tensors
-from graphsafe.runtime.undo import Undo
 
 Storage = torch.UntypedStorage
 

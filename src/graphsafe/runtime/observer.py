@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -11,9 +12,10 @@ from typing import Any
 
 import torch
 
-from graphsafe.runtime import compiled, interpreter, journal, private
+from graphsafe.runtime import compiled, journal, private
 from graphsafe.runtime.call import Call
 from graphsafe.runtime.collectives import WeakGroup
+from graphsafe.runtime.guards import Snapshot
 from graphsafe.runtime.operator_mode import OperatorMode
 from graphsafe.runtime.operators import (
     Kind,
@@ -28,9 +30,11 @@ from graphsafe.runtime.operators import (
 from graphsafe.runtime.patches import Patches
 from graphsafe.runtime.report import Fallback
 from graphsafe.runtime.section import Request
-from graphsafe.runtime.source import Location, is_inside, user_line
+from graphsafe.runtime.source import Location, definition, is_inside, user_line
 from graphsafe.runtime.stream_order import Access, StreamOrder
 from graphsafe.runtime.tape import Operation, Place, Tape
+from graphsafe.runtime.tracing.control_flow import raises_if_true
+from graphsafe.runtime.tracing.tracer import Account, Tracer
 
 _CAST = torch.ops.aten._to_copy.default
 
@@ -52,6 +56,16 @@ def unobserved() -> AbstractContextManager[None]:
     return current.observer.unobserved() if current.observer else nullcontext()
 
 
+def _capture_answer() -> bool | None:
+    """Yes, so that libraries take the same capture-safe path in each call. None leaves it to the stream."""
+    observer = current.observer
+    if observer is None or observer.in_section or observer.muted or observer.hazards:
+        return None
+    return not raises_if_true(
+        sys._getframe(2)
+    )  # An eager call would not raise, and hazards are found anyway.
+
+
 def _reporting_read(name: str, convert: Any) -> Any:
     @private.never_compiled
     def converted(tensor: torch.Tensor) -> Any:
@@ -69,16 +83,20 @@ _CONVERSIONS = Patches(torch.Tensor, ("__float__", "__int__", "__index__", "__co
 
 
 class Observer(OperatorMode):
-    def __init__(self) -> None:
+    """`state` grows by what the call turns out to read. Without one, its Python is not accounted for."""
+
+    def __init__(self, state: Snapshot | None = None) -> None:
         super().__init__()
         self.tape = Tape()
         self.hazards: list[Fallback] = []
+        self.effects: list[Fallback] = []
+        self._guarded, self.account = state, Account()
         self.groups: list[WeakGroup] = []  # Of its collectives.
         # Those that bypassed the dispatcher, by the index of the next operation.
         self.launches: dict[int, Location] = {}
         self.inner_key: Location | None = None  # A call of a graphed function that has a key of its own.
         self.logging = True
-        self.in_section = False
+        self.in_section = self.in_operator = self.muted = False
         self.streams = StreamOrder(None)
         self._homes: list[int] = []
         self._in_use_on_forks: list[torch.Tensor] = []
@@ -88,26 +106,35 @@ class Observer(OperatorMode):
     def opaque(self) -> Location | None:
         return next(iter(self.launches.values()), None)
 
+    @property
+    def operation_count(self) -> int:
+        return len(self.tape.operations)
+
     def run(self, function: Callable[..., Any], call: Call) -> Any:
         """Observation and capture must do the same work, so both run under these conditions."""
-        private.install_capture_answer()
+        private.install_capture_answer(_capture_answer)
         compiled.intercept(_wants_compiled, _run_compiled)
         if torch.cuda.is_initialized():
             self._homes = [*map(private.raw_current_stream, range(torch.cuda.device_count()))]
-        depth = private.mode_depth()
+        depth, modes = private.mode_depth(), private.ambient_modes()
+        tracer = Tracer(self, self._guarded, call)
         try:
             # A cached cast of a weight would never be redone. Switching the cache off makes Dynamo recompile.
             torch.clear_autocast_cache()
-            current.observer, private.capture_answer.yes = self, True
+            current.observer = self
             with private.uploads_visible(), _CONVERSIONS.applied(), self:
-                result = interpreter.watch(self, function, call.args, call.kwargs)
+                result = tracer.run(function, call.args, call.kwargs)
         finally:
-            current.observer, private.capture_answer.yes = None, False
+            current.observer = None
             torch.clear_autocast_cache()
             private.pop_modes_to(depth)
             self._in_use_on_forks.clear()
+        self.account = tracer.account
         for fallback in self.streams.unjoined():
             self.hazard(fallback)
+        if private.ambient_modes() != modes:
+            reason = "it leaves one of torch's modes or flags changed, which a replay would not do"
+            self.effect(Fallback("H12", reason, *definition(function), "set that before the call"))
         return result
 
     def entered(self, code: CodeType, namespace: dict[str, Any]) -> None:
@@ -119,6 +146,13 @@ class Observer(OperatorMode):
             fallback = dataclasses.replace(fallback, remedy="make the distribution with validate_args=False")
         if not self.in_section and fallback not in self.hazards:
             self.hazards.append(fallback)
+
+    def effect(self, fallback: Fallback) -> None:
+        """Something that a replay would leave out is about to happen. It may be set-up that happens once."""
+        if not self.in_section and all(
+            (it.file, it.line) != (fallback.file, fallback.line) for it in self.effects
+        ):
+            self.effects.append(fallback)
 
     def opaque_launch(self, location: Location, *, triton: bool, exposed: torch.Tensor | None) -> None:
         """Native code is about to run, or to be given the address of `exposed`."""
@@ -140,7 +174,7 @@ class Observer(OperatorMode):
                     self._in_use_on_forks.clear()
 
     def mute(self, muted: bool) -> None:
-        self.busy, private.capture_answer.yes = muted, not (muted or self.in_section)
+        self.busy = self.muted = muted
         if not muted:
             compiled.intercept(_wants_compiled, _run_compiled)
 
@@ -174,13 +208,13 @@ class Observer(OperatorMode):
 
     def as_section(self, function: Callable[[], Any]) -> Any:
         """Run Python that will run in every call, and so may do anything."""
-        busy, self.busy, self.in_section, private.capture_answer.yes = self.busy, False, True, False
+        busy, self.busy, self.in_section = self.busy, False, True
         try:
             torch.clear_autocast_cache()
             return function()
         finally:
             torch.clear_autocast_cache()
-            self.busy, self.in_section, private.capture_answer.yes = busy, False, True
+            self.busy, self.in_section = busy, False
 
     def dispatch(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if isinstance(operator, private.Operator):

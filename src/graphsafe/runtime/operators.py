@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
@@ -29,6 +30,11 @@ _UNPAIRED = {
     "c10d::barrier",
     "c10d::monitored_barrier_",
 }
+# On a CPU these raise for some values. On a GPU the same values end the process.
+_CHECKING = re.compile(
+    r"aten::_?(index|embedding|gather|scatter|take|put|nll_loss|multi|binary_cross|bernoulli|normal|poisson"
+    r"|assert_async|floor_divide|remainder|fmod|max_unpool|searchsorted|ctc)\w*"
+)
 LIFT = torch.ops.aten.lift_fresh.default  # Announces a tensor that was just built from Python data.
 _MASKED_FILLS = (torch.ops.aten.masked_fill_.Tensor, torch.ops.aten.masked_fill.Tensor)
 _INDEX_FILLS = (torch.ops.aten.index_fill_.int_Tensor, torch.ops.aten.index_fill.int_Tensor)
@@ -118,6 +124,11 @@ def is_view(operator: Any) -> bool:
 
 def draws(operator: Any) -> bool:
     return torch.Tag.nondeterministic_seeded in operator.tags
+
+
+def checks_values(operator: Any) -> bool:
+    """True if it fails for some values, such as an index that is out of range."""
+    return operator.namespace == "aten" and _CHECKING.fullmatch(private.schema(operator).name) is not None
 
 
 def without_host_read(operator: Any, args: Sequence[Any]) -> Callable[..., torch.Tensor] | None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from graphsafe.errors import InputError, brief, require_choice, require_flag, require_integer
-from graphsafe.runtime.buckets import Bucket
+from graphsafe.runtime.padding.buckets import Bucket
 
 AUTO_STREAMS, _MAX_STREAMS = 8, 64
 _OVERRIDES = ("off", "strict", "verify")

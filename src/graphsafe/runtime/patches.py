@@ -3,9 +3,20 @@
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from types import FunctionType
 from typing import Any
 
+from graphsafe.runtime.source import is_runtime
+
 _LOCK = threading.Lock()
+_REPLACES = "graphsafe_replaces"
+
+
+def unpatched(value: Any, missing: object) -> object:
+    """What will be in this value's place once the patches are gone."""
+    if type(value) is FunctionType and is_runtime(value.__module__) and _REPLACES in vars(value):
+        return vars(value)[_REPLACES] or missing
+    return value
 
 
 class Patches:
@@ -25,7 +36,9 @@ class Patches:
                 if self._own is None:
                     self._own = {name: vars(self._owner).get(name) for name in self._names}
                     for name in self._names:
-                        setattr(self._owner, name, self._wrap(name, getattr(self._owner, name)))
+                        patch = self._wrap(name, getattr(self._owner, name))
+                        vars(patch)[_REPLACES] = self._own[name]
+                        setattr(self._owner, name, patch)
             yield
         finally:
             with _LOCK:

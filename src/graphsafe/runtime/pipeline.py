@@ -8,16 +8,18 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from graphsafe.errors import InputError, brief
-from graphsafe.runtime import scalars
-from graphsafe.runtime.buckets import Padder
+from graphsafe.runtime import scalars, self_check
 from graphsafe.runtime.call import Call, UnkeyableError
+from graphsafe.runtime.comparison import Run
 from graphsafe.runtime.options import Options
-from graphsafe.runtime.padding import Family, Padded, Padding
+from graphsafe.runtime.padding.buckets import Padder
+from graphsafe.runtime.padding.check import PaddingCheck
+from graphsafe.runtime.padding.padding import Padded, Padding
 from graphsafe.runtime.report import Fallback
 from graphsafe.runtime.router import Route, Router
 from graphsafe.runtime.signature import Signature
 from graphsafe.runtime.variant import Variant
-from graphsafe.runtime.verification import Run, Verification
+from graphsafe.runtime.verification import Verification
 
 
 class Plan(NamedTuple):
@@ -27,6 +29,14 @@ class Plan(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     started: float
+
+    @property
+    def needs_check(self) -> bool:
+        """It is padded, and its graph has not yet been compared with a real call of its lengths."""
+        padded, route = self.padded, self.route
+        if padded is None or padded.lengths == padded.sizes:
+            return False
+        return not (isinstance(route, Variant) and route.graph and padded.lengths in route.output_shapes)
 
 
 class Pipeline:
@@ -45,9 +55,7 @@ class Pipeline:
         if options.key is not None:
             signature.require_accepted_by("key", options.key)
         if options.buckets is not None:
-            self.padding = Padding(
-                Padder(options.buckets, signature, self._static + self._data), router.home, router.record
-            )
+            self.padding = Padding(Padder(options.buckets, signature, self._static + self._data), router.home)
 
     def clear(self) -> None:
         self.router.clear()
@@ -58,6 +66,9 @@ class Pipeline:
         """None if the call is to run eagerly, just as it was given."""
         started, router, padded = time.perf_counter(), self.router, None
         router.begin_call()
+        if problem := self_check.problem(router.home):
+            router.fall_back(problem)
+            return None
         own_key = router.own_key(args, kwargs)
         try:
             call = self._with_data(args, kwargs) if self._data else Call(args, kwargs, self._static)
@@ -73,42 +84,44 @@ class Pipeline:
         return None if route is None else Plan(route, call, padded, args, kwargs, started)
 
     def execute(self, plan: Plan) -> Any:
+        if plan.needs_check:
+            return self.check_padding(plan, raising=self.router.is_strict)
         result = self.router.run(plan.route, plan.call, plan.started)
-        return result if plan.padded is None else self._cut_back(plan, result)
+        if plan.padded:
+            self._finish(plan.padded, plan.route, result)
+        return result
 
     def execute_and_verify(self, plan: Plan, *, raising: bool) -> Any:
         route, router, padded = plan.route, self.router, plan.padded
+        if plan.needs_check:
+            replays, result = router.replays, self.check_padding(plan, raising=raising)
+            router.verified += router.replays - replays
+            return result
         if not isinstance(route, Variant):
             return self.execute(plan)
-        graphed = Run(router.function, plan.call)
-        # Sections run once, so the eager run must give them the same shapes.
-        keeps_padding = padded is not None and route.trace.has_sections
-        eager = graphed if keeps_padding else Run(router.original, Call(plan.args, plan.kwargs, ()))
-        verification = Verification(route, graphed, eager, router.home, self.options.verify_bytes)
-        if self.padding and padded and not keeps_padding:
-            verification.cuts = [
-                pair for pair in zip(padded.sizes, padded.lengths, strict=True) if pair[0] != pair[1]
-            ]
-            verification.spare = [tensor for bucket in self.padding.padder.buckets for tensor in bucket.spare]
-        replay = (
-            partial(router.run, route, plan.call, plan.started)
-            if keeps_padding
-            else partial(self.execute, plan)
+        graphed, eager = (
+            Run(router.function, plan.call),
+            Run(router.original, Call(plan.args, plan.kwargs, ())),
         )
-        result, compared, mismatch = verification.run(replay)
+        verification = Verification(route, graphed, eager, router.home, self.options.verify_bytes)
+        if self.padding and padded:
+            verification.cuts, verification.spare = padded.cuts, self.padding.spare
+        result, compared, mismatch = verification.run(partial(self.execute, plan))
         router.verified += compared
         router.unverified += not compared and route.graph is not None
         if mismatch:
             router.block(route, mismatch)
             if raising:
                 raise mismatch.error()
-        return self._cut_back(plan, result) if keeps_padding else result
+        return result
 
-    def family_of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Family:
-        assert self.padding is not None
-        padded = self.padding.pad(self._with_data(args, kwargs), self.router.own_key(args, kwargs))
-        assert isinstance(padded, Padded)
-        return padded.family
+    def check_padding(self, plan: Plan, *, raising: bool, keep: bool = True) -> Any:
+        assert self.padding and plan.padded
+        check = PaddingCheck(self.router, self.padding, plan.route, plan.padded, self.options.verify_bytes)
+        result = check.run(keep=keep)
+        if check.leak and raising:
+            raise check.leak.error()
+        return result
 
     def _with_data(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         listed, named = list(args), dict(kwargs)
@@ -122,15 +135,23 @@ class Pipeline:
             return None
         return padded
 
-    def _cut_back(self, plan: Plan, result: Any) -> Any:
-        route, router = plan.route, self.router
-        trace = route.trace if isinstance(route, Variant) else router.last_trace
-        assert self.padding and plan.padded and trace
-        written = (
-            route.written_arguments if isinstance(route, Variant) else trace.written_among(plan.call.tensors)
+    def _finish(self, padded: Padded, route: Route, result: Any) -> None:
+        trace = route.trace if isinstance(route, Variant) else self.router.last_trace
+        assert trace is not None
+        padded.write_back(
+            route.written_arguments
+            if isinstance(route, Variant)
+            else trace.written_among(padded.call.tensors)
         )
-        if self.padding.finish(plan.padded, result, trace, written):
-            return result
-        if trace.can_run_twice:
-            return router.original(*plan.args, **plan.kwargs)
-        raise self.padding.uncuttable().error()
+        if isinstance(route, Variant) and padded.lengths != padded.sizes:
+            padded.cut(result, route.output_shapes[padded.lengths])
+            return
+        family = padded.family
+        family.clean = not (trace.blockers or trace.side_effects)
+        family.unprepared.discard(padded.sizes)
+        if trace.groups and not family.refused:
+            family.refused = True
+            reason = (
+                "checking its padding would repeat its collectives on one rank alone, so calls are not padded"
+            )
+            self.router.record(self.router.hazard("H23", reason, "pad its arguments before the call"))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import nullcontext
 from typing import Any
@@ -12,17 +13,21 @@ import torch
 from graphsafe.errors import HazardError, InputError, brief
 from graphsafe.runtime import observer
 from graphsafe.runtime.admission import Misses
-from graphsafe.runtime.buckets import Lengths, Padder
+from graphsafe.runtime.call import Call
 from graphsafe.runtime.guards import Snapshot
+from graphsafe.runtime.guards.undo import Undo
 from graphsafe.runtime.journal import Journal
+from graphsafe.runtime.padding.buckets import Lengths, Padder
+from graphsafe.runtime.padding.probes import takes_made_up_data
 from graphsafe.runtime.pipeline import Pipeline
 from graphsafe.runtime.section import intercepted
-from graphsafe.runtime.undo import Undo
+from graphsafe.runtime.trace import Trace
+from graphsafe.runtime.tracing.warned import silenced
 from graphsafe.runtime.variant import Variant
 
 Example = tuple[tuple[Any, ...], dict[str, Any]]
 _MAX_RUNS = 6  # Set-up, learning what sections own and a warm thread may each take one.
-_MAX_PROBES = 16
+_MAX_CHECKS = 512  # Lengths of one example. Each takes an observed call.
 
 
 def prepare(pipeline: Pipeline, examples: object) -> None:
@@ -39,8 +44,8 @@ def prepare(pipeline: Pipeline, examples: object) -> None:
         for example, plan in zip(listed, plans, strict=True):
             found = [_Preparation(pipeline).reach_graph(_resized(padder, example, sizes)) for sizes in plan]
             ready += [variant for variant in found if variant]
-            if padder and plan[0] and all(found):
-                _Preparation(pipeline).learn_output_sizes(padder, example, plan[0])
+            if padder and found[0] and all(found) and not pipeline.options.late_captures:
+                _check_every_length(pipeline, padder, example, found[0].trace)
     finally:
         router.preparing = False
     if any(variant.graph is None for variant in ready):
@@ -69,11 +74,38 @@ def _every_bucket(padder: Padder, example: Example) -> Iterator[Lengths]:
     return itertools.product(*(bucket.sizes[::-1] if length else [0] for bucket, length in pairs))
 
 
-def _resized(padder: Padder | None, example: Example, lengths: Lengths | None) -> Example:
+def _resized(
+    padder: Padder | None, example: Example, lengths: Lengths | None, *, tiled: bool = False
+) -> Example:
     args, kwargs = list(example[0]), dict(example[1])
     if padder and lengths:
-        padder.resize(args, kwargs, lengths)
+        padder.resize(args, kwargs, lengths, tiled=tiled)
     return tuple(args), kwargs
+
+
+def _check_every_length(pipeline: Pipeline, padder: Padder, example: Example, trace: Trace) -> None:
+    """As the first real call of each length would otherwise have to, at many times the cost of a replay."""
+    given = padder.measure(*example)[0]
+    can_grow = (
+        takes_made_up_data(trace) and not trace.written
+    )  # Repeated indices would write one place twice.
+    longest = [
+        it.sizes[-1] if can_grow and length else length
+        for it, length in zip(padder.buckets, given, strict=True)
+    ]
+    if trace.has_sections or math.prod(filter(None, longest)) > _MAX_CHECKS:
+        return
+    for lengths in itertools.product(*(range(min(it, 1), it + 1) for it in longest)):
+        args, kwargs = _resized(padder, example, lengths, tiled=True)
+        plan = pipeline.plan(args, kwargs)
+        try:
+            if plan and plan.needs_check and isinstance(plan.route, Variant):
+                with silenced():
+                    pipeline.check_padding(plan, raising=pipeline.router.is_strict, keep=False)
+        except HazardError:
+            raise
+        except (RuntimeError, ValueError, IndexError, AssertionError):
+            continue  # It is too short for the function.
 
 
 class _Preparation:
@@ -97,26 +129,6 @@ class _Preparation:
                 undo.apply()
         return reached
 
-    def learn_output_sizes(self, padder: Padder, example: Example, largest: Lengths) -> None:
-        """Run a few lengths between the buckets, as the first real calls would otherwise have to."""
-        family = self._pipeline.family_of(*_resized(padder, example, largest))
-        for axis, size in enumerate(largest):
-            first = (padder.measure(*example)[0][axis], size - 1, size // 2)
-            lengths = [it for it in (*first, *range(1, size)) if 0 < it < size]
-            for _ in range(_MAX_PROBES):
-                probes = ((*largest[:axis], length, *largest[axis + 1 :]) for length in lengths)
-                unknown = next((it for it in probes if family.sizes.at(it) is None), None)
-                try:
-                    if unknown is None or not isinstance(
-                        self._run(_resized(padder, example, unknown)), Misses
-                    ):
-                        break
-                except HazardError:
-                    raise
-                except (RuntimeError, ValueError, IndexError, AssertionError):  # Too short for the function.
-                    assert unknown is not None
-                    lengths = [it for it in lengths if it >= 2 * unknown[axis]]
-
     def _run(self, example: Example) -> Variant | Misses | None:
         journal = self._journal
         plan = self._pipeline.plan(*example)
@@ -125,7 +137,7 @@ class _Preparation:
         if isinstance(plan.route, Variant):
             if plan.route.graph:
                 return plan.route
-            self._save_for_capture(plan.route, plan.call.tensors)
+            self._save_for_capture(plan.route, plan.call)
         journal.save_generators(plan.call.generators)
         try:
             with (
@@ -140,27 +152,22 @@ class _Preparation:
                 self._section_undos.pop().apply()
         return plan.route
 
-    def _save_for_capture(self, variant: Variant, arguments: list[torch.Tensor]) -> None:
-        """No mode may make copies inside a capture, but the trace says what it will write."""
-        trace, journal = variant.trace, self._journal
-        written = variant.written_storages
-        if any(map(journal.is_temporary, written)):
+    def _save_for_capture(self, variant: Variant, call: Call) -> None:
+        if any(map(self._journal.is_temporary, variant.written_storages)):
             reason = "it creates its state in its first call, so prepare() cannot put that state back"
             raise self._router.hazard(
                 "H24", reason, "create the state first, or make one real call before"
             ).error()
-        journal.save(written)
-        journal.save_tensors(arguments[index] for index in variant.written_arguments)
-        if trace.opaque or trace.opaque_sections:
-            journal.save_tensors(variant.state.writable_tensors(arguments))
-        journal.save_generators(trace.generators)
+        self._journal.save(variant.written_storages)
+        variant.save_state(self._journal, call)
 
     def _section(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         undo = Undo()
         with observer.unobserved():
             state = Snapshot([("section", function), ("arguments", (*args, *kwargs.values()))], undo=undo)
             if code := getattr(function, "__code__", None):
-                state.watch_globals(function.__globals__, code.co_names)
+                for name in code.co_names:
+                    state.guard_entry(name, function.__globals__, name, deep=True)
         try:
             with intercepted(None), self._journal.listening():
                 return function(*args, **kwargs)

@@ -1,17 +1,20 @@
 """Every use of torch's private interface, so that a new torch release has one file to break."""
 
 import functools
+import operator
 import re
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from types import CodeType
 from typing import Any, TypeVar
 
 import torch
 from torch._ops import OpOverload, OpOverloadPacket
+from torch.autograd import forward_ad
 from torch.utils import _pytree
+from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -19,8 +22,32 @@ Operator = OpOverload
 _C: Any = torch._C
 _COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
 # A number that changes whenever a dictionary does. From Python 3.13, attribute stores can go round it.
-dict_version: Any = _C._dynamo.guards.dict_version if sys.version_info < (3, 13) else None
+dict_version: Any = None
+with suppress(AttributeError):
+    dict_version = _C._dynamo.guards.dict_version if sys.version_info < (3, 13) else None
 _ANSWER_LOCK = threading.Lock()
+# The frames, by module and name, under which Triton launches a kernel.
+TRITON_LAUNCHES = (
+    ("triton.runtime.jit", "run"),
+    ("triton.runtime.autotuner", "run"),
+    ("triton.runtime.interpreter", "run"),
+    ("triton.compiler.compiler", "runner"),
+    ("triton.backends.nvidia.driver", "__call__"),
+)
+# For packages that are loaded late: a module, a name in it, and what that name's code must mention.
+_LATE_HOOKS = {
+    "triton": (
+        ("triton.runtime.jit", "JITFunction.run", "run"),
+        ("triton.runtime.jit", "JITFunction.__getitem__", "run"),
+        ("triton.runtime.autotuner", "Autotuner.run", "run"),
+        ("triton.compiler.compiler", "CompiledKernel.__getitem__", "runner"),
+    ),
+    "torch._dynamo": (
+        ("torch._dynamo.utils", "orig_code_map", None),
+        ("torch._C._dynamo.eval_frame", "_debug_get_cache_entry_list", None),
+    ),
+    "torch._inductor": (("torch._inductor.output_code", "CompiledFxGraph.__call__", None),),
+}
 
 
 class DispatchMode(TorchDispatchMode):
@@ -37,22 +64,53 @@ class DispatchMode(TorchDispatchMode):
 
 def never_compiled(function: Function) -> Function:
     """Keep Dynamo out of a function, and all that it calls, when it runs inside a compiled one."""
-    frames = _C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    with suppress(AttributeError, TypeError):  # It runs at import. The self-check reports a failure.
+        skip_in_compiler(function.__code__)
     return function
 
 
-def names_guarded_by_compiler(code: CodeType) -> list[str]:
-    """For bytecode that Dynamo wrote: the globals of the functions that it inlined, which never run."""
-    utils = sys.modules.get("torch._dynamo.utils")
-    original = getattr(utils, "orig_code_map", {}).get(code)
-    if original is None:
-        return []
-    entries = _C._dynamo.eval_frame._debug_get_cache_entry_list(original)
+def skip_in_compiler(code: CodeType) -> None:
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
+
+
+def changed_late_hook(module_name: str) -> str | None:
+    """For a module of Triton or of torch's compiler: a name that the runtime relies on, and that has changed."""
+    package = next((it for it in _LATE_HOOKS if module_name.startswith(it)), "")
+    for module, name, mention in _LATE_HOOKS.get(package, ()):
+        try:
+            found = operator.attrgetter(name)(sys.modules[module]) if module in sys.modules else None
+            if found and mention and mention not in _names_in(found.__code__):
+                return f"{module}.{name}"
+        except AttributeError:
+            return f"{module}.{name}"
+    return None
+
+
+def _names_in(code: CodeType) -> set[str]:
+    inner = (_names_in(it) for it in code.co_consts if isinstance(it, CodeType))
+    return {code.co_name, *code.co_names}.union(*inner)
+
+
+def original_of(code: CodeType) -> CodeType | None:
+    """For bytecode that Dynamo wrote: the code that it stands for."""
+    return getattr(sys.modules.get("torch._dynamo.utils"), "orig_code_map", {}).get(code)
+
+
+def sources_guarded_by_compiler(code: CodeType) -> list[str]:
+    """For bytecode that Dynamo wrote: an expression for each value that it read while it did so."""
+    entries = _C._dynamo.eval_frame._debug_get_cache_entry_list(original_of(code))
     guards = " ".join(str(entry.guard_manager) for entry in entries if entry.code is code)
-    paths = re.findall(r"\bG\['(\w+)'\]([.\w]*)", guards)
-    return sorted({name for root, rest in paths for name in (root, *rest.split(".")) if name})
+    if "RootGuardManager" not in guards:
+        raise ValueError("Dynamo no longer shows its guards")
+    return sorted(set(re.findall(r"source=(.*?), accessed_by", guards)))
+
+
+def script_attributes(module: Any) -> list[str]:
+    """The names of a TorchScript module's own attributes, weights and submodules."""
+    kind = _C.ConcreteModuleType.from_jit_type(module._type())
+    return [*kind.get_attributes(), *(name for name, _ in kind.get_modules())]
 
 
 def inductor_graph_class() -> Any:
@@ -69,6 +127,10 @@ def uploads_visible() -> Iterator[None]:
         yield
     finally:
         _C._set_only_lift_cpu_tensors(before)
+
+
+def uploads_are_visible() -> bool:
+    return _C._only_lift_cpu_tensors()
 
 
 def without_torch_function() -> AbstractContextManager[None]:
@@ -220,9 +282,47 @@ def ambient_modes() -> tuple[Any, ...]:
         _C._get_mem_efficient_sdp_enabled(),
         _C._get_cudnn_sdp_enabled(),
         _C._get_math_sdp_enabled(),
-        _C._len_torch_function_stack() and torch.get_default_device(),
+        *map(operator.call, _FLAGS),
+        _C._get_fp32_precision_getter("cuda", "rnn"),
+        _C._get_fp32_precision_getter("mkldnn", "matmul"),
+        _C._get_fp32_precision_getter("mkldnn", "conv"),
+        *_C._get_sdp_priority_order(),
+        forward_ad._current_level,
+        _C._len_torch_function_stack() and (torch.get_default_device(), interceptor()),
         torch.cuda._initialized and _C._cuda_getDevice(),
     )
+
+
+_FLAGS = [
+    getattr(_C, name, None)  # The self-check reports one that is missing.
+    for name in (
+        "_get_mkldnn_enabled",
+        "_get_cublas_allow_fp16_accumulation",
+        "_get_math_sdp_allow_fp16_bf16_reduction",
+        "_get_deterministic_algorithms_warn_only",
+        "_get_deterministic_fill_uninitialized_memory",
+        "_get_blas_preferred_backend",
+        "_get_linalg_preferred_backend",
+        "_len_torch_dispatch_stack",
+        "_are_functorch_transforms_active",
+        "_is_tracing",
+    )
+]
+
+
+def interceptor() -> str | None:
+    """What now sees or changes each of torch's calls, and would miss those of a replay."""
+    modes = map(_C._get_function_stack_at, range(_C._len_torch_function_stack()))
+    for mode in modes:
+        if type(mode) is not DeviceContext:
+            return f"the TorchFunctionMode {type(mode).__name__}"
+    if _C._len_torch_dispatch_stack():
+        return f"the TorchDispatchMode {type(_C._get_dispatch_stack_at(0)).__name__}"
+    if forward_ad._current_level >= 0:
+        return "forward-mode AD"
+    if _C._are_functorch_transforms_active():
+        return "a transform of torch.func"
+    return "torch.jit.trace" if _C._is_tracing() else None
 
 
 def global_module_hooks() -> tuple[object, ...]:
@@ -238,6 +338,16 @@ def pytree_node(kind: type) -> Any:
 # Not wrapped, since replays call them. A build without CUDA has neither.
 raw_current_stream: Callable[[int], int] = vars(_C).get("_cuda_getCurrentRawStream", NotImplemented)
 current_device: Callable[[], int] = vars(_C).get("_cuda_getDevice", NotImplemented)
+
+
+def missing_cuda_hook() -> str | None:
+    needed = (
+        "_cuda_getCurrentRawStream",
+        "_cuda_getDevice",
+        "_cuda_isCurrentStreamCapturing",
+        "_cuda_clearCublasWorkspaces",
+    )
+    return next((f"torch._C.{name}" for name in needed if not hasattr(_C, name)), None)
 
 
 def records_memory_history() -> bool:
@@ -272,20 +382,18 @@ def forget_cublas_workspaces() -> None:
     _C._cuda_clearCublasWorkspaces()
 
 
-class _CaptureAnswer(threading.local):
-    yes = False
-
-
-capture_answer = _CaptureAnswer()
-
-
-def install_capture_answer() -> None:
-    """Make `is_current_stream_capturing()` true on any thread that sets `capture_answer.yes`.
+def install_capture_answer(answer: Callable[[], bool | None]) -> None:
+    """Have `is_current_stream_capturing()` return the `answer`, unless that is None.
 
     The function behind it is replaced, so code that imported the public name hears the same.
     """
     graphs: Any = torch.cuda.graphs
     with _ANSWER_LOCK:
         real = graphs._cuda_isCurrentStreamCapturing
+
+        def is_capturing() -> bool:
+            given = answer()
+            return real() if given is None else given
+
         if getattr(real, "__module__", None) != __name__:
-            graphs._cuda_isCurrentStreamCapturing = lambda: capture_answer.yes or real()
+            graphs._cuda_isCurrentStreamCapturing = is_capturing

@@ -61,7 +61,7 @@ class Recorder(Observer):
         uploads: dict[int, torch.Tensor],
         inputs: Collection[int],
     ) -> None:
-        super().__init__()
+        super().__init__(binding.state)
         self._trace, self._recording, self._binding = trace, recording, binding
         self._uploads, self._inputs = uploads, inputs
         # Steps between segments return copies, which lie in other buffers than the first run's results.
@@ -76,6 +76,8 @@ class Recorder(Observer):
             self.hazards.append(fallback)
             self.abandon()
         self._keep_in_step()  # It may be a hand-off to a thread, or a wait on the host.
+
+    effect = hazard
 
     def stream_event(self, verb: str, event: object, stream: Any, location: Location) -> None:
         self._keep_in_step()

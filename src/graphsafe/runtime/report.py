@@ -21,7 +21,7 @@ _REMEDIES = {
     "H13": "name the cause in key=",
     "H19": "return the tensor, or copy it into one that already exists",
     "H21": "make one stream wait for the other between the two",
-    "H23": "check the padding values, and that padding cannot reach the real elements",
+    "H23": "mask the padding, or choose padding values that cannot reach the real elements",
     "H25": "seed outside the function, and draw with torch",
     "H26": "call it under torch.no_grad() or torch.inference_mode()",
     "H27": "pad with buckets=, or raise max_graphs",
@@ -52,6 +52,11 @@ class Fallback:
 
     def __str__(self) -> str:
         return str(self.error())
+
+
+def changed_hook(name: str, where: tuple[str, int]) -> Fallback:
+    reason = f"safe replays rest on {name}, which does not work here as graphsafe expects"
+    return Fallback("H6", reason, *where, "upgrade graphsafe, or use the versions that it was tested with")
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -15,6 +16,7 @@ from graphsafe.runtime.call import Call
 from graphsafe.runtime.capture import Capture
 from graphsafe.runtime.first_run import FirstRun
 from graphsafe.runtime.guards import Snapshot
+from graphsafe.runtime.guards.referents import Counts, Referents
 from graphsafe.runtime.loans import Loans
 from graphsafe.runtime.options import Options, override
 from graphsafe.runtime.ranks import LateVote, Ranks, Stand
@@ -23,6 +25,7 @@ from graphsafe.runtime.section import SectionError
 from graphsafe.runtime.shortcut import Shortcut
 from graphsafe.runtime.source import definition
 from graphsafe.runtime.trace import Trace
+from graphsafe.runtime.tracing.warned import silenced
 from graphsafe.runtime.variant import Variant, all_roots
 
 Route = Variant | Misses  # Replay or capture the one, observe for the other.
@@ -54,6 +57,7 @@ class Router:
         self.shortcut: Shortcut | None = None
         self._streak, self._latest_key = 0, object()
         self._is_plain = function is original and options.key is None and options.buckets is None
+        self._referents = Referents()
         self._fallbacks: dict[Fallback, None] = {}
 
     def stats(self) -> GraphStats:
@@ -75,6 +79,7 @@ class Router:
     def clear(self) -> None:
         self.cache.clear()
         self._admission.clear()
+        self._referents.clear()
         self.last_trace = self.shortcut = None
 
     def take_shortcut(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -98,6 +103,13 @@ class Router:
             self._voted = False
             if self.ranks.drop_destroyed():
                 self.clear()
+        if self._referents.only_weak:
+            self._let_go_of_referents(self._referents.only_weak)
+
+    def _let_go_of_referents(self, counts: Counts) -> None:
+        if self._referents.any_lost_a_holder(counts):
+            self.clear()
+            gc.collect()
 
     def choose(self, call: Call, own_key: Hashable) -> Route | None:
         """How to run this call, or None to run it eagerly and unobserved."""
@@ -111,6 +123,7 @@ class Router:
             found = self._find_by_value(variants, call)
             if found is None:
                 return self._choose_for_miss(key, call, variants)
+            self._referents.recount()
             variant = found
         variant.last_used = self.replays + self.eager_calls
         self.cache.use(variant)
@@ -130,20 +143,24 @@ class Router:
         return training, value
 
     def run(self, route: Route, call: Call, started: float) -> Any:
-        if isinstance(route, Misses):
-            return self._observe(route, call)
+        if isinstance(route, Misses) or route.graph is None:
+            try:
+                return self._observe(route, call) if isinstance(route, Misses) else self._capture(route, call)
+            finally:
+                self._referents.recount()
         graph = route.graph
-        if graph is None:
-            return self._capture(route, call)
         self.replays += 1
         route.replays += 1
         if route.trace.has_sections:
             return self._replay_with_sections(route, call, started)
+        if route.trace.catches:
+            return self._replay_or_rerun(route, call, started)
         if graph.stopwatch.wanted:
             return self._timed_replay(route, call, started)
         self._streak = self._streak + 1 if route.key is self._latest_key else 0
         self._latest_key = route.key
-        if self._streak >= _STREAK and self._is_plain and not route.trace.groups and Shortcut.suits(call):
+        is_plain = self._is_plain and not (route.trace.groups or self._referents.only_weak)
+        if self._streak >= _STREAK and is_plain and Shortcut.suits(call):
             self.shortcut, self._streak = Shortcut(route, call, getattr(self.original, "training", None)), 0
         return graph.replay(call, route.state, self._loans)
 
@@ -164,8 +181,12 @@ class Router:
             self.record(lines.setdefault((it.hazard, it.file, it.line, it.hazard == "H12" and it.reason), it))
         self._refuse_if_strict(fallbacks[0])
 
+    @property
+    def is_strict(self) -> bool:
+        return self._options.strict or override() == "strict"
+
     def _refuse_if_strict(self, fallback: Fallback) -> None:
-        if self._options.strict or override() == "strict":
+        if self.is_strict:
             raise fallback.error()
 
     def _find_by_value(self, variants: Sequence[Variant], call: Call) -> Variant | None:
@@ -240,6 +261,7 @@ class Router:
 
     def _observe(self, misses: Misses, call: Call) -> Any:
         self.eager_calls += 1
+        self._let_go_of_referents(self._referents.others)
         undo = journal.current.journal.python if journal.current.journal else None
         state = Snapshot(all_roots(self.function, call), ignored=misses.ignored, undo=undo)
         try:
@@ -265,6 +287,9 @@ class Router:
             misses.side_effects = []
             if trace.section_names - state.ignored:
                 state = state.retake(state.roots, trace.section_names)
+            if trace.account.uses_gradients:  # They are often new in each step, and as large as the model.
+                self.cache.evict_uncaptured(misses.key)
+            self._referents.add(trace.account.referents)
             self.cache.add(Variant(misses.key, call, trace, state, frozen=self._options.frozen))
         if found:
             self.fall_back(*found)
@@ -323,6 +348,19 @@ class Router:
         if not stopwatch.wanted or journal.current.journal:
             return replay()
         return stopwatch.time_replay(replay, started, variant.trace.device)
+
+    def _replay_or_rerun(self, variant: Variant, call: Call, started: float) -> Any:
+        """Only its own Python can deal with an operator's error. The replay has changed nothing by then."""
+        with suppress(IndexError, RuntimeError):
+            return self._timed_replay(variant, call, started)
+        self.replays, self.eager_calls = self.replays - 1, self.eager_calls + 1
+        self.record(
+            self.hazard(
+                "H10", "an operator raised an error that the function deals with itself", "none is needed"
+            )
+        )
+        with silenced():
+            return self.function(*call.args, **call.kwargs)
 
     def _replay_with_sections(self, variant: Variant, call: Call, started: float) -> Any:
         try:

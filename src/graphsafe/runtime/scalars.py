@@ -17,6 +17,7 @@ from graphsafe.runtime.patches import Patches
 from graphsafe.runtime.section import OnDevice
 from graphsafe.runtime.signature import Places
 from graphsafe.runtime.structure import Builder, Flattener, TooDeepError, take_apart
+from graphsafe.runtime.tracing.hooks import follow
 
 _INT64_LIMIT = 2**63
 
@@ -63,7 +64,7 @@ class WithNumbers:
         args = tuple(Number.of(it.exact) if type(it) is OnDevice else it for it in args)
         kwargs = {name: Number.of(it.exact) if type(it) is OnDevice else it for name, it in kwargs.items()}
         with _BUILDERS.applied(), _FILLERS.applied(), _NEW_FULL.applied(), selections.kept_in_step():
-            result = self.function(*args, **kwargs)
+            result = follow(self.function, args, kwargs)
         return _without_numbers(result)
 
 

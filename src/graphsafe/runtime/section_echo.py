@@ -19,6 +19,7 @@ from graphsafe.runtime.structure import Builder, Flattener, take_apart
 
 @dataclass
 class _Effects:
+    arguments: object
     given: dict[int, tuple[torch.Tensor, torch.Tensor]]  # By index: an argument before and after.
     storages: list[tuple[Storage, torch.Tensor]]
     generators: list[tuple[torch.Generator, torch.Tensor]]
@@ -26,15 +27,18 @@ class _Effects:
 
 
 class SectionEcho:
-    """`record` runs the sections of a replay. `repeat` then has the same effects on tensors."""
+    """`record` runs the sections of one run. `repeat` then has the same effects on tensors in another.
 
-    def __init__(self, journal: Journal, lasting: Collection[int]) -> None:
-        self._journal, self._lasting = journal, lasting
+    A section that the first did not call is really run, unless the second is only `rehearsing`.
+    """
+
+    def __init__(self, journal: Journal, lasting: Collection[int], *, rehearsing: bool = False) -> None:
+        self._journal, self._lasting, self._rehearsing = journal, lasting, rehearsing
         self._effects: deque[_Effects] = deque()
         self.mismatch: tuple[str, Location] | None = None
 
     def record(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        journal, tensors = self._journal, _tensors(args, kwargs)
+        journal, (arguments, tensors) = self._journal, _taken_apart(args, kwargs)
         passing = {at: it for at, it in enumerate(tensors) if storage_address(it) not in self._lasting}
         journal.disregard(it.untyped_storage() for it in passing.values())
         before = {at: it.clone() for at, it in passing.items() if journal.spend(2 * it.nbytes)}
@@ -47,6 +51,7 @@ class SectionEcho:
             now = [(it, it.get_state(), states.get(at)) for at, (it, _) in journal.generators.items()]
             self._effects.append(
                 _Effects(
+                    arguments,
                     {at: (it, tensors[at].clone()) for at, it in before.items()},
                     [(storage, as_bytes(storage).clone()) for storage in written],
                     [(it, state) for it, state, old in now if old is None or not torch.equal(state, old)],
@@ -56,16 +61,16 @@ class SectionEcho:
         return result
 
     def repeat(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        tensors = _tensors(args, kwargs)
+        arguments, tensors = _taken_apart(args, kwargs)
         effects = self._effects.popleft() if self._effects else None
-        if effects is None or any(
-            at >= len(tensors) or tensors[at].shape != it.shape for at, (it, _) in effects.given.items()
-        ):
-            self.mismatch = self.mismatch or (
-                "the eager run calls a section here that the replay did not",
-                user_line(),
-            )
-            return function(*args, **kwargs)
+        if effects is None or effects.arguments != arguments:
+            finding = "only one of the two runs calls this section with these shapes and values", user_line()
+            self.mismatch = self.mismatch or finding
+            if self._rehearsing:
+                raise LookupError(finding[0])
+            if effects is None:
+                return function(*args, **kwargs)
+            return effects.result(tensors)
         with torch.inference_mode():
             for at, (before, _) in effects.given.items():
                 if found := closeness.difference(before, tensors[at], same_kernels=True):
@@ -80,10 +85,11 @@ class SectionEcho:
         return effects.result(tensors)
 
 
-def _tensors(args: Any, kwargs: Any) -> list[torch.Tensor]:
+def _taken_apart(args: Any, kwargs: Any) -> tuple[object, list[torch.Tensor]]:
+    """What must be equal in both runs, and the tensors."""
     flattener = Flattener()
-    flattener.shape_of((args, kwargs))
-    return flattener.tensors
+    shape = flattener.shape_of(([*args], kwargs))
+    return (shape, [it.shape for it in flattener.tensors]), flattener.tensors
 
 
 def _remember(result: Any, given: list[torch.Tensor]) -> Callable[[list[torch.Tensor]], Any]:

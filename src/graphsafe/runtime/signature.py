@@ -1,5 +1,6 @@
 """Finds the arguments that options name, however the caller passes them."""
 
+import difflib
 import inspect
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -10,6 +11,7 @@ import torch
 from graphsafe.errors import InputError, brief
 
 Places = tuple[int | str, ...]
+_NEAR_MISS = 0.93  # `input_id` for `input_ids`, but not `x1` for `x2`.
 
 
 class Signature:
@@ -28,6 +30,10 @@ class Signature:
         self._any_position = not parameters or inspect.Parameter.VAR_POSITIONAL in kinds
         self._any_name = inspect.Parameter.VAR_KEYWORD in kinds
 
+    def _is_slip(self, name: str) -> bool:
+        """True for a near miss of a declared name, which a `**kwargs` would swallow."""
+        return bool(difflib.get_close_matches(name, self._names, cutoff=_NEAR_MISS))
+
     def require_accepted_by(self, option: str, other: Callable[..., Any]) -> None:
         """Refuse a function that can take the required arguments neither by position nor by keyword."""
         try:
@@ -42,13 +48,19 @@ class Signature:
             f"{option} must take the call's arguments ({', '.join(self._required)}), not {theirs}"
         )
 
+    def declares(self, item: object) -> bool:
+        """False for an argument that only `*args` or `**kwargs` could take."""
+        return item in self._names or (type(item) is int and item < len(self.positional))
+
     def places(self, option: str, wanted: object) -> Places:
         """Every position and keyword by which these arguments can arrive."""
         if not isinstance(wanted, Iterable):
             raise InputError(f"{option} must list argument names or positions, not {brief(wanted)}")
         places: list[int | str] = []
         for item in [wanted] if isinstance(wanted, str) else wanted:
-            if isinstance(item, str) and (item in self._names or self._any_name):
+            if isinstance(item, str) and (
+                item in self._names or (self._any_name and not self._is_slip(item))
+            ):
                 places += [item, self.positional.index(item)] if item in self.positional else [item]
             elif type(item) is int and item >= 0 and (item < len(self.positional) or self._any_position):
                 places += [item, *self.positional[item : item + 1]]

@@ -2,6 +2,7 @@
 
 import dis
 import inspect
+import re
 import sys
 from collections.abc import Collection, Iterable
 from functools import cache
@@ -9,6 +10,11 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 _LIBRARIES = frozenset(sys.stdlib_module_names) | {"torch", "numpy", "triton"}
+_MACHINERY = re.compile(
+    r"(abc|enum|re|_?typing|_frozen_importlib\w*|importlib(?!\.resources)|triton"
+    r"|torch\.(_dynamo|_inductor|_functorch|_ops|_?library|_subclasses|_higher_order_ops|_logging|_guards|_compile"
+    r"|utils\._python_dispatch|profiler|autograd\.profiler|distributed\.(distributed_c10d|c10d_logger|_functional_collectives)))(\..+)?"
+)
 
 
 class Location(NamedTuple):
@@ -17,13 +23,22 @@ class Location(NamedTuple):
 
 
 def is_library(module_name: object) -> bool:
-    """True for code whose globals are not the user's state."""
+    """True for Python's and torch's own code. Any other package counts as the user's."""
     return type(module_name) is str and _names_a_library(module_name)
 
 
 @cache
 def _names_a_library(module_name: str) -> bool:
-    return module_name.partition(".")[0] in _LIBRARIES or module_name.startswith("graphsafe.runtime")
+    return module_name.partition(".")[0] in _LIBRARIES or is_runtime(module_name)
+
+
+def is_runtime(module_name: object) -> bool:
+    return type(module_name) is str and module_name.startswith("graphsafe.runtime")
+
+
+def is_machinery(module_name: object) -> bool:
+    """True for code that only dispatches, compiles or imports. Its caches are not the program's state."""
+    return type(module_name) is str and _MACHINERY.fullmatch(module_name) is not None
 
 
 def user_line(frame: FrameType | None = None) -> Location:

@@ -7,7 +7,7 @@ import dataclasses
 import enum
 import types
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -49,11 +49,11 @@ def constant(value: Any) -> Shape | None:
     kind = type(value)
     if kind in _ATOMS or issubclass(kind, enum.Enum):
         return ("atom", kind, value)
-    if issubclass(kind, (float, complex)):
+    if kind is float or (issubclass(kind, (float, complex)) and not getattr(value, "__dict__", None)):
         return ("constant", Constant(value, repr(value)))
     if kind.__module__ in _NUMBER_TYPES and hasattr(kind, "__float__") and kind.__hash__ is not None:
         return ("constant", Constant(value, repr(value)))
-    if issubclass(kind, (int, str, bytes)):
+    if issubclass(kind, (int, str, bytes)) and not getattr(value, "__dict__", None):
         return ("atom", kind, value)
     return None
 
@@ -120,13 +120,17 @@ class Flattener:
 
 
 class Builder:
-    """The inverse of `Flattener`, with new leaves."""
+    """The inverse of `Flattener`, with new leaves. The `containers` that are given, by number, are kept."""
 
     def __init__(
-        self, tensors: Sequence[torch.Tensor], objects: Sequence[object], generators: Sequence[object] = ()
+        self,
+        tensors: Sequence[torch.Tensor],
+        objects: Sequence[object],
+        generators: Sequence[object] = (),
+        containers: Mapping[int, object] | None = None,
     ) -> None:
         self._tensors, self._objects, self._generators = tensors, objects, generators
-        self._containers: dict[int, object] = {}
+        self._containers = dict(containers or {})
 
     def build(self, shape: Shape) -> Any:
         match shape:

@@ -16,6 +16,7 @@ from graphsafe.runtime.report import Fallback
 from graphsafe.runtime.section import Section
 from graphsafe.runtime.source import Location
 from graphsafe.runtime.tape import Operation, Tape
+from graphsafe.runtime.tracing.tracer import Account
 
 
 @dataclass(frozen=True)
@@ -30,13 +31,15 @@ class Trace:
     touched: dict[int, torch.UntypedStorage]  # By address: the storages used, other than the arguments'.
     written: set[int]  # The addresses of the storages written, the arguments' included.
     opaque: bool  # Native code ran outside the dispatcher, and may have written anything,
-    opaque_sections: bool  # or did so in a section.
+    writes_unseen: bool  # or a section's native code or a custom operator may have.
     exposed: list[torch.UntypedStorage] | None  # What native code other than Triton can reach; None for all.
     launches: dict[int, Location]  # Where it first did so since the last operation, by the index of the next.
     has_sections: bool
     section_names: frozenset[str]  # The attributes that only sections name.
     other_names: frozenset[str]
+    catches: bool  # It deals with an error that one of its operators raises for some values.
     left_tensors: bool  # It kept something that it made, so the next call may find that and do less.
+    account: Account
     blockers: list[Fallback]  # Will happen again in the same state.
     side_effects: list[Fallback]  # May be set-up that happens once.
 
@@ -50,7 +53,7 @@ class Trace:
 
     @property
     def can_run_twice(self) -> bool:
-        effects = self.written or self.has_sections or self.groups or self.side_effects or self.blockers
+        effects = self.written or self.has_sections or self.groups or self.writes_unseen
         return not (effects or self.opaque or self.draws)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from operator import is_
 from typing import Any
 
@@ -13,6 +13,7 @@ from graphsafe.runtime import private
 from graphsafe.runtime.call import Call
 from graphsafe.runtime.graph import Graph
 from graphsafe.runtime.guards import Snapshot
+from graphsafe.runtime.journal import Journal
 from graphsafe.runtime.memory import overlaps, storage_address
 from graphsafe.runtime.report import INDIVISIBLE, Fallback
 from graphsafe.runtime.trace import Trace
@@ -34,6 +35,9 @@ class Variant:
         self.blocker: Fallback | None = trace.blockers[0] if trace.blockers else None
         self.failed_captures = self.replays = self.last_used = 0
         self.stays_serial = False
+        # For each real length at which its padding was checked: the shapes that the real call returned.
+        self.output_shapes: dict[tuple[int, ...], Sequence[Sequence[int]]] = {}
+        self.probed = False  # Its padding was checked on made-up inputs too.
         self._warm_threads = {threading.get_ident()}
         self._frozen = frozen
         self._guard = (
@@ -50,6 +54,12 @@ class Variant:
         # Holding these is what keeps their addresses from being recycled.
         self.in_place = {index: call.tensors[index].detach() for index in self._uncopyable(call)}
         self.storages.update((storage_address(t), t.untyped_storage()) for t in self.in_place.values())
+        # The call may tell these from their equals, as it does the keys of a dictionary.
+        self._numbers = {
+            at: number for at, it in enumerate(call.tensors) if (number := state.number_of(it)) is not None
+        }
+        self._container_numbers = [*map(state.number_of, call.containers)]
+        self.own_containers = [at for at, it in enumerate(self._container_numbers) if it is not None]
         self._copied = [index for index in range(len(call.tensors)) if index not in self.in_place]
         self.own_generators = {at: it for at, it in enumerate(call.generators) if self._is_shared(it)}
 
@@ -57,6 +67,17 @@ class Variant:
     def written_storages(self) -> list[torch.UntypedStorage]:
         """The state, and the arguments used in place, that its operators write."""
         return [storage for at, storage in self.storages.items() if at in self.trace.written]
+
+    def save_state(self, journal: Journal, call: Call) -> None:
+        """All that this call may write. No mode can make copies inside a capture or a replay."""
+        trace = self.trace
+        if not trace.opaque:
+            journal.save(self.written_storages)
+        if trace.opaque or trace.writes_unseen:
+            journal.save_tensors(self.state.writable_tensors(call.tensors))
+        elif self.written_arguments:
+            journal.save_tensors(call.tensors)
+        journal.save_generators([*trace.generators, *call.generators])
 
     def streams_verdict(self) -> str:
         """What became of the plan of its chief segment."""
@@ -103,6 +124,11 @@ class Variant:
         for index, held in self.in_place.items():
             if tensors[index].data_ptr() != held.data_ptr():
                 return True
+        for index, number in self._numbers.items():
+            if self.state.number_of(tensors[index]) != number:
+                return True
+        if call.containers and [*map(self.state.number_of, call.containers)] != self._container_numbers:
+            return True
         for index in self._copied if self.storages else ():
             if self._conflicts(index, tensors[index]):
                 return True

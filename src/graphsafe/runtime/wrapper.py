@@ -23,6 +23,7 @@ from graphsafe.runtime.report import Fallback, GraphStats
 from graphsafe.runtime.router import NO_SHORTCUT
 from graphsafe.runtime.source import user_line
 from graphsafe.runtime.timing import measured_gain
+from graphsafe.runtime.tracing.hooks import follow
 
 _checked: list[Graphed] | None = None
 
@@ -142,7 +143,7 @@ class Graphed(Transparent):
         """Become part of another graph, ours or a hand-made one."""
         if self._options.key is not None and (outer := observer.watching()):
             outer.inner_key = user_line()
-        return self.__wrapped__(*args, **kwargs)
+        return follow(self.__wrapped__, args, kwargs)
 
 
 def draw(functions: Iterable[Graphed], path: str | os.PathLike[str]) -> None:

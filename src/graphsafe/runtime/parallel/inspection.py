@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from types import CodeType
 from typing import Any
 
 import torch
 
-from graphsafe.runtime import interpreter, private
+from graphsafe.runtime import private
 from graphsafe.runtime.memory import Layout, storage_address
 from graphsafe.runtime.operators import LIFT, Kind, kind_of, tensors_in, written_tensors
 from graphsafe.runtime.parallel.tasks import barrier_of, is_foreign, uses_shared_state
 from graphsafe.runtime.source import is_library
 from graphsafe.runtime.tape import Operation
+from graphsafe.runtime.tracing.tracer import Tracer
 
 _NATIVE = "it runs native code, and was not given to declare_operator"
 
@@ -37,7 +37,7 @@ def run_inspected(
         result = run(*args, **kwargs)
     elif kernel := private.kernel_of(operator, given := tensors_in([*args, *kwargs.values()])):
         body = _Body(given, written, launched)
-        result = private.run_under(body, partial(interpreter.watch, body, kernel, args, kwargs), (), {})
+        result = private.run_under(body, Tracer(body).run, (kernel, args, kwargs), {})
         reason = body.verdict()
     else:
         result, reason = run(*args, **kwargs), _NATIVE
@@ -49,7 +49,8 @@ def run_inspected(
 class _Body(private.DispatchMode):
     """Hears what a foreign operator does. Python that uses torch on its arguments alone hides nothing."""
 
-    busy = in_section = False
+    busy = in_section = in_operator = False
+    operation_count = 0
 
     def __init__(
         self, given: Sequence[torch.Tensor], written: Sequence[torch.Tensor], launched: Callable[[], object]
@@ -105,6 +106,8 @@ class _Body(private.DispatchMode):
 
     def hazard(self, fallback: object) -> None:
         self._reason = self._reason or "it works on the host"
+
+    effect = hazard
 
     def mute(self, muted: bool) -> None:
         self.busy = muted

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 from bisect import bisect_left
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -67,6 +67,10 @@ class Padder:
             raise InputError(f"buckets must be one {_FORM} or a list of them, not {brief(buckets)}")
         self.buckets: list[Bucket] = list(listed)
         self._rules: dict[int | str, list[_Rule]] = {}
+        # Those whose names only a `**kwargs` could take, until a call shows that it does.
+        self._unconfirmed = {
+            axis for axis, bucket in enumerate(self.buckets) if not any(map(signature.declares, bucket.pad))
+        }
         for axis, bucket in enumerate(self.buckets):
             for name, (dims, value) in bucket.pad.items():
                 for place in signature.places("buckets", [name]):
@@ -98,7 +102,17 @@ class Padder:
                         f"but have lengths {length} and {tensor.shape[rule.dim]}"
                     )
                 varying.setdefault(id(tensor), set()).add(rule.dim % tensor.ndim)
+        if self._unconfirmed:
+            self._confirm(lengths, kwargs)
         return tuple(lengths[axis][0] if axis in lengths else 0 for axis in range(len(self.buckets))), varying
+
+    def _confirm(self, found: Collection[int], kwargs: dict[str, Any]) -> None:
+        self._unconfirmed.difference_update(found)
+        for axis in self._unconfirmed:
+            if not any(name in kwargs for name in self.buckets[axis].pad):
+                names = ", ".join(map(brief, self.buckets[axis].pad))
+                given = f"its keywords are ({', '.join(kwargs)})" if kwargs else "it has no keywords"
+                raise InputError(f"buckets name {names}, but the call has no such argument: {given}")
 
     def round_up(self, lengths: Lengths) -> Lengths | None:
         pairs = list(zip(self.buckets, lengths, strict=True))
@@ -107,15 +121,18 @@ class Padder:
         return tuple(length and bucket.sizes[bisect_left(bucket.sizes, length)] for bucket, length in pairs)
 
     def resize(
-        self, args: list[Any], kwargs: dict[str, Any], lengths: Lengths
+        self, args: list[Any], kwargs: dict[str, Any], lengths: Lengths, *, tiled: bool = False
     ) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        """Pad or cut the arguments in place. Returns each old tensor beside the one that replaced it."""
+        """Pad or cut the arguments in place. Returns each old tensor beside the one that replaced it.
+
+        `tiled` lengthens them with their own elements, in place of padding.
+        """
         made: dict[object, tuple[torch.Tensor, torch.Tensor]] = {}
         for place, rules in self._rules.items():
             if (tensor := argument_at(place, args, kwargs)) is not None:
                 how = id(tensor), tuple(rule[:3] for rule in rules)
                 if how not in made:
-                    made[how] = tensor, _resized(tensor, rules, lengths)
+                    made[how] = tensor, (_tiled if tiled else _resized)(tensor, rules, lengths)
                 replace_argument(place, made[how][1], args, kwargs)
         return [pair for pair in made.values() if pair[0] is not pair[1]]
 
@@ -132,6 +149,13 @@ def memory_format_of(tensor: torch.Tensor) -> torch.memory_format:
         and tensor.is_contiguous(memory_format=torch.channels_last)
     )
     return torch.channels_last if last else torch.contiguous_format
+
+
+def _tiled(tensor: torch.Tensor, rules: list[_Rule], lengths: Lengths) -> torch.Tensor:
+    for rule in rules:
+        places = torch.arange(lengths[rule.axis], device=tensor.device) % tensor.shape[rule.dim]
+        tensor = tensor.index_select(rule.dim, places)
+    return tensor
 
 
 def _resized(tensor: torch.Tensor, rules: list[_Rule], lengths: Lengths) -> torch.Tensor:

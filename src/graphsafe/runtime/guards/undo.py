@@ -25,10 +25,12 @@ class Undo:
     def keep_only_changed(self) -> None:
         self._entries = [entry for entry in self._entries if entry[0]()]
 
-    def apply(self) -> None:
-        for changed, restore in reversed(self._entries):
-            if changed():
-                restore()
+    def apply(self) -> bool:
+        """True if anything had changed."""
+        self.keep_only_changed()
+        for _, restore in reversed(self._entries):
+            restore()
+        return bool(self._entries)
 
 
 def _items(container: Any) -> list[Any]:

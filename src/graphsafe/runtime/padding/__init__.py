@@ -1,0 +1,1 @@
+"""`buckets=`: padding a call, checking that this changes nothing, and cutting its results back."""

@@ -1,0 +1,118 @@
+"""Decides which calls are padded to their buckets, and cuts their results back."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from graphsafe.runtime.call import Call
+from graphsafe.runtime.memory import overlaps
+from graphsafe.runtime.padding.buckets import Lengths, Padder, corner, memory_format_of
+from graphsafe.runtime.report import Fallback
+from graphsafe.runtime.source import Location
+from graphsafe.runtime.structure import take_apart
+
+Shapes = Sequence[Sequence[int]]
+_MAX_FAMILIES = 256
+
+
+@dataclass
+class Family:
+    """Calls that differ only in their lengths."""
+
+    clean: bool = False  # Its last run without padding had no side effect that padding could have spoilt.
+    refused: bool = False  # Padding has changed one of its results.
+    unpadded: set[Lengths] = field(default_factory=set)
+    unprepared: set[Lengths] = field(default_factory=set)  # Sizes whose first call must be a real one.
+    effects: Counter[Lengths] = field(default_factory=Counter)
+
+    def pads(self, lengths: Lengths, sizes: Lengths) -> bool:
+        return self.clean and not (self.refused or lengths in self.unpadded or sizes in self.unprepared)
+
+
+@dataclass
+class Padded:
+    """One call, padded unless its `lengths` are its `sizes`."""
+
+    real: Call
+    call: Call
+    lengths: Lengths
+    sizes: Lengths
+    family: Family
+    pairs: list[tuple[torch.Tensor, torch.Tensor]] = field(
+        default_factory=list
+    )  # Each real, and its stand-in.
+
+    @property
+    def cuts(self) -> list[tuple[int, int]]:
+        """Each padded size beside the real one."""
+        return [pair for pair in zip(self.sizes, self.lengths, strict=True) if pair[0] != pair[1]]
+
+    def write_back(self, written: Collection[int]) -> None:
+        """Given the indices of the padded call's tensors that were written."""
+        if written:
+            changed = {id(self.call.tensors[index]) for index in written}
+            with torch.inference_mode():
+                for original, stand_in in self.pairs:
+                    if id(stand_in) in changed:
+                        original.copy_(corner(stand_in, original.shape))
+
+    def tensors_of(self, result: Any) -> list[torch.Tensor]:
+        given = set(map(id, self.call.objects))
+        return take_apart(result, lambda it: id(it) in given or isinstance(it, torch.nn.Module))[1].tensors
+
+    def cut(self, result: Any, shapes: Shapes) -> None:
+        """In place."""
+        originals = {id(stand_in): original for original, stand_in in self.pairs}
+        for tensor, shape in zip(self.tensors_of(result), shapes, strict=True):
+            if id(tensor) in originals:  # The function has returned its argument.
+                tensor.data = originals[id(tensor)].data
+            elif tensor.shape != shape:
+                layout, part = memory_format_of(tensor), corner(tensor, shape)
+                is_dense = tensor.is_contiguous(memory_format=layout)
+                tensor.data = part.contiguous(memory_format=layout) if is_dense else part
+
+
+class Padding:
+    def __init__(self, padder: Padder, home: Location) -> None:
+        self.padder, self._home = padder, home
+        self.spare = [tensor for bucket in padder.buckets for tensor in bucket.spare]
+        self._families: dict[Hashable, Family] = {}
+
+    def clear(self) -> None:
+        self._families.clear()
+
+    def pad(self, call: Call, own_key: Hashable) -> Padded | Fallback:
+        lengths, varying = self.padder.measure(call.args, call.kwargs)
+        sizes = self.padder.round_up(lengths)
+        if sizes is None:
+            reason = "a call is longer than the largest bucket"
+            return Fallback("H27", reason, *self._home, "add a larger size")
+        family = self._family(call, own_key, varying)
+        shares_memory = any(
+            id(call.tensors[at]) in varying for group in overlaps(call.tensors) for at, _ in group
+        )
+        if shares_memory or not (sizes == lengths or family.pads(lengths, sizes)):
+            return Padded(call, call, lengths, lengths, family)
+        return self.resized(call, lengths, sizes, family)
+
+    def resized(self, call: Call, lengths: Lengths, sizes: Lengths, family: Family) -> Padded:
+        args, kwargs = list(call.args), dict(call.kwargs)
+        pairs = self.padder.resize(args, kwargs, sizes)
+        return Padded(call, call.like(args, kwargs) if pairs else call, lengths, sizes, family, pairs)
+
+    def _family(self, call: Call, own_key: Hashable, varying: dict[int, set[int]]) -> Family:
+        fixed = [
+            tuple([size for dim, size in enumerate(it.shape) if dim not in varying.get(id(it), ())])
+            for it in call.tensors
+        ]
+        key = call.structure, tuple(fixed), own_key, torch.is_grad_enabled()
+        if key not in self._families:
+            if len(self._families) >= _MAX_FAMILIES:
+                del self._families[next(iter(self._families))]
+            self._families[key] = Family()
+        return self._families[key]

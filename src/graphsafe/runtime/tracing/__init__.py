@@ -1,0 +1,1 @@
+"""Follows the Python of an observed call, instruction by instruction, and accounts for all that it does."""

@@ -1,0 +1,378 @@
+"""Accounts for each call of something that is not a Python function, and so has no frame to follow."""
+
+from __future__ import annotations
+
+import functools
+import re
+import sys
+import types
+import warnings
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
+from inspect import getattr_static
+from types import FrameType
+from typing import Any
+
+import torch
+
+from graphsafe.runtime import cpython
+from graphsafe.runtime.call import Call
+from graphsafe.runtime.guards import Snapshot
+from graphsafe.runtime.guards.changes import spell
+from graphsafe.runtime.guards.natures import Nature, native_base, traits_of
+from graphsafe.runtime.guards.torchscript import unseen_work
+from graphsafe.runtime.guards.watchlist import MISSING
+from graphsafe.runtime.operators import tensors_in
+from graphsafe.runtime.report import Fallback
+from graphsafe.runtime.source import is_library, user_line
+from graphsafe.runtime.tracing import natives
+from graphsafe.runtime.tracing.bytecode import ITERATE, SHOW, TRUTH
+from graphsafe.runtime.tracing.caches import Caches
+from graphsafe.runtime.tracing.control_flow import raises_if_true
+from graphsafe.runtime.tracing.listener import Listener
+from graphsafe.runtime.tracing.natives import Deed
+from graphsafe.runtime.tracing.reads import Reads
+from graphsafe.runtime.tracing.warned import Warned, filters_now
+
+Args = Sequence[Any]
+Keywords = dict[str, Any]
+_OUTSIDE = "do that outside the function, or in an @eager one"
+_HAZARDS = {
+    Deed.HOST_READ: ("H1", "{}() reads a tensor's value on the host", ""),
+    Deed.WAITS: ("H1", "the host waits for the device", "wait outside the function"),
+    Deed.RESEEDS: ("H25", "a generator is made, or its state is read or set", ""),
+    Deed.DRAWS: (
+        "H25",
+        "a random number is drawn in Python",
+        "draw it with torch, or pass it in as a tensor",
+    ),
+    Deed.CLOCK: ("H9", "the clock is used", "use it outside the function, or in an @eager one"),
+}
+_SPECIAL_METHODS = {
+    "builtins.len": ("__len__",),
+    "builtins.next": ("__next__",),
+    "builtins.bool.__new__": TRUTH,
+    "builtins.repr": SHOW,
+    "builtins.str.__new__": SHOW,
+    "builtins.format": SHOW,
+}
+
+
+class Launches:
+    """Hears what bypasses the dispatcher: reads on the host, waits, and native code that is given tensors."""
+
+    def __init__(self, listener: Listener) -> None:
+        self._listener = listener
+        self._exposed_at = -1  # How many operations had run when an address or a stream was last taken.
+
+    def on_call(self, frame: FrameType, keywords: tuple[str, ...] | None, *operands: Any) -> None:
+        callee, *args = [it for it in operands if it is not cpython.EMPTY]
+        if type(callee) is not types.FunctionType:
+            names: tuple[str, ...] = args.pop() if keywords is None else keywords
+            first = len(args) - len(names)
+            self.call(frame, callee, args[:first], dict(zip(names, args[first:], strict=True)))
+
+    def on_call_unpacked(self, frame: FrameType, _: object, *operands: Any) -> None:
+        callee, args, *rest = [it for it in operands if it is not cpython.EMPTY]
+        self.unpacked(frame, [args, *rest])
+        kwargs = rest[0] if rest and type(rest[0]) is dict else {}
+        self.call(frame, callee, args if type(args) in (tuple, list) else (), kwargs)
+
+    def unpacked(self, frame: FrameType, operands: Args) -> None:
+        """These become a call's arguments."""
+
+    def note_exposure(self) -> None:
+        self._exposed_at = self._listener.operation_count
+
+    def call(self, frame: FrameType, callee: Any, args: Args, kwargs: Keywords) -> None:
+        kind = type(callee)
+        if kind is types.MethodType:
+            self.call(frame, callee.__func__, (callee.__self__, *args), kwargs)
+        elif kind is functools.partial:
+            self.call(frame, callee.func, (*callee.args, *args), {**callee.keywords, **kwargs})
+        elif kind in natives.FUNCTION_TYPES:
+            self.native(frame, callee, *natives.name_of(callee, args), kwargs)
+        elif kind is not types.FunctionType:
+            self.call_object(frame, callee, args, kwargs)
+
+    def call_object(self, frame: FrameType, callee: Any, args: Args, kwargs: Keywords) -> None:
+        """A class, or an instance of one."""
+
+    def native(self, frame: FrameType, callee: Any, name: str, args: Args, kwargs: Keywords) -> None:
+        deed = natives.deed_of(name)
+        if not self.on_device(frame, deed, name, args) and deed is Deed.EXTENSION and _is_users(frame):
+            self._listener.opaque_launch(user_line(frame), triton=False, exposed=None)
+
+    def on_device(self, frame: FrameType, deed: Deed, name: str, args: Args) -> bool:
+        """True if that is all there is to the call."""
+        listener, word = self._listener, name.rpartition(".")[2]
+        if deed is Deed.ADDRESS:
+            if _is_users(frame) or "dlpack" in word or frame.f_code.co_name == "__cuda_array_interface__":
+                self.note_exposure()
+                if not listener.busy:
+                    exposed = args[0] if args and isinstance(args[0], torch.Tensor) else None
+                    listener.opaque_launch(user_line(frame), triton=False, exposed=exposed)
+        elif word == "tensor_split":  # Given a tensor of indices, it reads them unseen.
+            if len(tensors_in(args)) > 1 and not listener.busy:
+                reason = "tensor_split reads its indices on the host"
+                listener.hazard(Fallback("H1", reason, *user_line(frame), "give it Python integers"))
+            return False
+        elif deed in _HAZARDS:
+            hazard, reason, remedy = _HAZARDS[deed]
+            if not (listener.busy and hazard == "H1"):  # In an operator, a capture finds that out.
+                is_sure = deed is not Deed.CLOCK or _is_users(frame)
+                report = listener.hazard if is_sure else listener.effect
+                report(Fallback(hazard, reason.format(word), *user_line(frame), remedy))
+        else:
+            return False
+        return True
+
+
+class Calls(Launches):
+    """Also guards what each call reads, and reports any that cannot be accounted for."""
+
+    def __init__(self, listener: Listener, state: Snapshot, given: Call) -> None:
+        super().__init__(listener)
+        self.reads = Reads(listener, state, given, self.call)
+        self.caches = Caches(listener, self.reads)
+        self.warnings: list[Warned] = []
+        self._filters = warnings.filters
+        self._scripts: dict[int, object] = {}
+
+    def unpacked(self, frame: FrameType, operands: Args) -> None:
+        self.reads.on_operate(frame, ITERATE, *operands)
+
+    def call_object(self, frame: FrameType, callee: Any, args: Args, kwargs: Keywords) -> None:
+        kind = type(callee)
+        nature = traits_of(kind).nature
+        if kind in weakref.ProxyTypes:
+            self.call(frame, self.reads.dereference(callee), args, kwargs)
+        elif nature is Nature.CACHE:
+            if self.caches.on_call(frame, callee, args, kwargs):
+                self.call(frame, callee.__wrapped__, args, kwargs)
+        elif kind is staticmethod:
+            self.call(frame, callee.__wrapped__, args, kwargs)
+        elif kind.__name__ == "instancemethod":  # As pybind11 wraps a method.
+            self.call(frame, callee.__func__, args, kwargs)
+        elif "cython" in kind.__name__:
+            self.native(frame, callee, f"{callee.__module__}.{callee.__qualname__}", args, kwargs)
+        elif nature is not Nature.TRUSTED:
+            method = self.reads.look_up(kind, "__call__")
+            if method is not MISSING:
+                self.call(frame, method, args if type(method) is staticmethod else (callee, *args), kwargs)
+
+    def native(self, frame: FrameType, callee: Any, name: str, args: Args, kwargs: Keywords) -> None:
+        reads, values = self.reads, (*args, *kwargs.values())
+        if args and (special := _special_case(name)):
+            special(self, frame, args, kwargs)
+            return
+        if args and name in _SPECIAL_METHODS:
+            inspects = _SPECIAL_METHODS[name] is SHOW
+            (reads.on_inspect if inspects else reads.on_operate)(frame, _SPECIAL_METHODS[name], args[0])
+            return
+        deed = natives.deed_of(name)
+        if self.on_device(frame, deed, name, args):
+            return
+        match deed:
+            case _ if name in _NEED_ARGUMENTS:
+                self._without_arguments(frame, name)
+            case Deed.NOTHING if name.endswith(".is_capturing") and raises_if_true(frame):
+                reason = "this code raises an error if it is captured"
+                self._listener.hazard(Fallback("H6", reason, *user_line(frame)))
+            case Deed.STORES | Deed.COPIES:
+                for value in args[: 1 if deed is Deed.STORES else None]:
+                    reads.touch(frame, value)
+            case Deed.COMPUTES:
+                reads.inspect(frame, values)
+            case Deed.APPLIES:
+                reads.inspect(frame, values)
+                for value in filter(callable, values):
+                    self._applied(frame, value)
+            case Deed.PLACE:
+                for value in args if _is_users(frame) or name.endswith("offset") else ():
+                    reads.place_of(frame, name.rpartition(".")[2], value)
+            case Deed.GETS | Deed.SETS:
+                self._setting(frame, callee, name, args, kwargs)
+            case Deed.PRINTS:
+                reason = "output is written, which a replay would not repeat"
+                self._listener.effect(
+                    Fallback("H12", reason, *user_line(frame), "write it in an @eager function")
+                )
+            case Deed.EXTENSION:
+                self._extension(frame, callee, name, values)
+            case Deed.UNKNOWN:
+                self.unaccounted(frame, name)
+
+    def unaccounted(self, frame: FrameType, name: str) -> None:
+        if name.endswith("env") and frame.f_globals.get("__name__") == "os":
+            return  # `os.environ` also notes the change in a dictionary, which is guarded.
+        shown = re.sub(
+            r"^(builtins|_?io)\.(?=\w+$)|\.__(new|call)__$", "", re.sub(r"^(posix|nt)\.", "os.", name)
+        )
+        reason = f"it calls `{shown}`, which may read or change something that no guard can follow"
+        self._listener.effect(Fallback("H12", reason, *user_line(frame), _OUTSIDE))
+
+    def guard_warning_filters(self) -> None:
+        self.reads.state.guard_value("warnings.filters", "warnings.filters", filters_now)
+
+    def _applied(self, frame: FrameType, function: Any) -> None:
+        """Code in C will call this, with arguments that cannot be seen."""
+        if traits_of(type(function)).nature is Nature.CACHE or function is next:
+            self.unaccounted(frame, getattr(function, "__qualname__", "a cached function"))
+        else:
+            self.call(frame, function, (), {})
+
+    def _without_arguments(self, frame: FrameType, name: str) -> None:
+        if name == "builtins.globals":
+            self.reads.namespace(frame.f_globals)
+        elif name != "builtins.vars" and (_is_users(frame) or name not in ("builtins.id", "builtins.hash")):
+            self.unaccounted(frame, name)
+
+    def _extension(self, frame: FrameType, callee: Any, name: str, values: Args) -> None:
+        """Given tensors or their addresses, it is taken to launch work, which a capture then has to show."""
+        self.reads.inspect(frame, [it for it in values if isinstance(it, (list, tuple, dict))])
+        is_exposed = self._exposed_at == self._listener.operation_count
+        if not (is_exposed or tensors_in(values)):
+            reason = f"it calls `{name}`, native code that may read or change anything"
+            self._listener.effect(Fallback("H8", reason, *user_line(frame), _OUTSIDE))
+        elif not self._listener.busy and (not is_exposed or type(callee) is types.BuiltinFunctionType):
+            self._listener.opaque_launch(user_line(frame), triton=False, exposed=None)
+
+    def _setting(self, frame: FrameType, callee: Any, name: str, args: Args, kwargs: Keywords) -> None:
+        """A flag is guarded before the call reads or sets it, so one that it leaves changed is noticed."""
+        getter = callee
+        if natives.deed_of(name) is Deed.SETS:
+            module = sys.modules.get(callee.__module__)
+            getter = getattr(module, callee.__name__.replace("set", "get"), None)
+            args, kwargs = args[:-1], {}
+        read = partial(getter or int, *args, **kwargs)
+        try:
+            key = id(getter), *args, *kwargs.items()
+            repeats = getter is not None and not tensors_in(args) and read() == read()
+            hash(key)
+        except (TypeError, RuntimeError):
+            repeats = False
+        if repeats:
+            self.reads.state.guard_value(f"{name}()", key, read)
+        elif not tensors_in(args):  # What it says of a tensor follows from the tensor's layout.
+            self.unaccounted(frame, name)
+
+    def _attribute(self, frame: FrameType, args: Args, kwargs: Keywords) -> None:
+        if len(args) < 2:
+            self.unaccounted(frame, "builtins.getattr")
+        elif isinstance(args[1], str):
+            self.reads.names.add(args[1])
+            self.reads.on_attribute(frame, args[1], args[0])
+
+    def _all_attributes(self, frame: FrameType, args: Args, kwargs: Keywords) -> None:
+        self.reads.all_attributes(frame, args[0])
+
+    def _keyed(self, frame: FrameType, args: Args, kwargs: Keywords) -> None:
+        self.reads.keyed(frame, args[0], args[1] if len(args) > 1 else MISSING)
+
+    def _identity(self, frame: FrameType, args: Args, kwargs: Keywords) -> None:
+        if _is_users(frame):  # The libraries only ask so as to visit each object once.
+            self.reads.identify(args[0])
+
+    def _hash(self, frame: FrameType, args: Args, kwargs: Keywords) -> None:
+        if _is_users(frame):
+            self.caches.comes_again(args[0])
+
+    def _weakly(self, frame: FrameType, args: Args, kwargs: Keywords) -> None:
+        self.reads.identify(args[0])  # A weak dictionary is about to look for it.
+
+    def _dereference(self, frame: FrameType, args: Args, kwargs: Keywords) -> None:
+        self.reads.dereference(args[0])
+
+    def _import(self, frame: FrameType, args: Args, kwargs: Keywords) -> None:
+        self.reads.on_import(frame, args[0])
+
+    def _partial(self, frame: FrameType, args: Args, kwargs: Keywords) -> None:
+        self.call(frame, args[0].func, (*args[0].args, *args[1:]), {**args[0].keywords, **kwargs})
+
+    def _construct(self, frame: FrameType, args: Args, kwargs: Keywords) -> None:
+        kind, *rest = args
+        self.reads.look_up(kind, "__new__")
+        self.reads.look_up(kind, "__init__")
+        if (base := native_base(kind)) is not object and traits_of(kind).nature is not Nature.TRUSTED:
+            self.native(frame, base, natives.method_name(base, "__new__"), rest, kwargs)
+
+    def _get_attributes(self, frame: FrameType, args: Args, kwargs: Keywords) -> None:
+        """`operator.attrgetter`. Without an argument, it is given to C beside objects that were inspected."""
+        for dotted in args[0].__reduce__()[1]:
+            owner = args[1] if len(args) > 1 else MISSING
+            if owner is MISSING and ("." in dotted or dotted == "grad"):
+                self.unaccounted(frame, "operator.attrgetter")
+            for name in dotted.split("."):
+                self._attribute(frame, (owner, name), {})
+                owner = _peek(owner, name)
+
+    def _call_method(self, frame: FrameType, args: Args, kwargs: Keywords) -> None:
+        """`operator.methodcaller`."""
+        make, parts = args[0].__reduce__()
+        name, *rest = (*getattr(make, "args", ()), *parts)
+        owner = args[1] if len(args) > 1 else MISSING
+        self._attribute(frame, (owner, name), {})
+        method = self.reads.look_up(torch.Tensor if owner is MISSING else type(owner), name)
+        if method is not MISSING:
+            self.call(frame, method, (owner, *rest), {})
+
+    def _script(self, frame: FrameType, args: Args, kwargs: Keywords) -> None:
+        script, state = args[0], self.reads.state
+        self.reads.inspect(frame, [*args[1:], *kwargs.values()])
+        if id(script) not in self._scripts:
+            self._scripts[id(script)] = script
+            if deed := unseen_work(script):
+                self._listener.hazard(Fallback("H8", f"this TorchScript {deed}", *user_line(frame)))
+            elif state.unknown:
+                reason = f"this TorchScript holds `{spell(state.unknown).path}`, whose state lies in C++"
+                self._listener.hazard(Fallback("H8", reason, *user_line(frame)))
+
+    def _warn(self, frame: FrameType, args: Args, kwargs: Keywords) -> None:
+        warned = Warned.by_call(frame, *args, **kwargs)
+        if warnings.filters is self._filters and not warned.would_raise():
+            self.warnings.append(warned)
+            key = warned.category, str(warned.message), warned.line
+            self.reads.state.guard_value("warnings.filters", key, warned.would_raise)
+        elif warned.action() != "ignore":
+            reason = "it warns under filters that it sets itself, or that make the warning an error"
+            self._listener.effect(Fallback("H12", reason, *user_line(frame), "warn in an @eager function"))
+
+
+Special = Callable[[Calls, FrameType, Args, Keywords], None]
+_NEED_ARGUMENTS = {
+    f"builtins.{it}" for it in ("globals", "vars", "id", "hash", "getattr", "setattr", "hasattr")
+}
+_SPECIAL_CASES: tuple[tuple[str, Special], ...] = (
+    (r"builtins\.(get|has|set|del)attr|(?!torch\.Script).*\.__(getattribute|setattr|delattr)__", Calls._attribute),
+    (r"builtins\.(vars|object\.__(reduce(_ex)?|getstate)__)", Calls._all_attributes),
+    (r"(builtins\.dict|collections\.\w+[dD]ict)\.(get|pop|setdefault|__(contains|\w+item)__)", Calls._keyed),
+    (r"builtins\.id", Calls._identity),
+    (r"builtins\.hash", Calls._hash),
+    (r"builtins\.__import__", Calls._import),
+    (r"(builtins\.type|pybind11_builtins\.pybind11_type|torch\._TensorMeta|_ctypes\.PyC\w+Type)\.__call__", Calls._construct),
+    (r"functools\.partial\.__call__", Calls._partial),
+    (r"weakref\.ReferenceType\.__new__|_weakref\.proxy", Calls._weakly),
+    (r"weakref\.ReferenceType\.__call__", Calls._dereference),
+    (r"operator\.attrgetter\.__call__", Calls._get_attributes),
+    (r"operator\.methodcaller\.__call__", Calls._call_method),
+    (r"torch\.(ScriptMethod|(jit\.)?ScriptFunction)\.__call__", Calls._script),
+    (r"_warnings\.warn", Calls._warn),
+)  # fmt: skip
+
+
+@functools.cache
+def _special_case(name: str) -> Special | None:
+    return next((case for pattern, case in _SPECIAL_CASES if re.fullmatch(pattern, name)), None)
+
+
+def _is_users(frame: FrameType) -> bool:
+    return not is_library(frame.f_globals.get("__name__"))
+
+
+def _peek(owner: Any, name: str) -> object:
+    """An attribute, if finding it runs no Python."""
+    if traits_of(type(owner)).nature is Nature.THREAD_LOCAL:
+        return vars(owner).get(name, MISSING)
+    return getattr_static(owner, name, MISSING)

@@ -1,0 +1,409 @@
+"""Guards what each instruction is about to read or write, and reports what no guard can follow."""
+
+from __future__ import annotations
+
+import enum
+import importlib.util
+import io
+import logging
+import sys
+import types
+import weakref
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from types import FrameType
+from typing import Any
+
+import torch
+
+from graphsafe.runtime import cpython, private
+from graphsafe.runtime.call import Call
+from graphsafe.runtime.guards import Snapshot
+from graphsafe.runtime.guards.changes import Path, spell
+from graphsafe.runtime.guards.natures import Nature, is_mutable, traits_of
+from graphsafe.runtime.guards.snapshot import MAX_BUFFER_BYTES, attributes_of, is_member, namespace_of
+from graphsafe.runtime.guards.watchlist import MISSING
+from graphsafe.runtime.memory import storage_address
+from graphsafe.runtime.report import Fallback
+from graphsafe.runtime.source import is_library, user_line
+from graphsafe.runtime.structure import constant
+from graphsafe.runtime.tracing.bytecode import program_of
+from graphsafe.runtime.tracing.listener import Listener
+
+Caller = Callable[[FrameType, Any, Sequence[Any], dict[str, Any]], None]
+Rule = Callable[[FrameType, str, Any], None]
+_ATOMS = frozenset(
+    {type(None), bool, int, float, complex, str, bytes, range, type(...), slice, object}
+    | {torch.Size, torch.dtype, torch.device}
+)
+_CONTAINERS = frozenset({tuple, list, dict, set, frozenset, deque, OrderedDict, defaultdict})
+_VIEWS = (type({}.keys()), type({}.values()), type({}.items()))
+_DATA_IN_C = (types.GetSetDescriptorType, types.MemberDescriptorType)
+_ARRAY_LAYOUT = {"shape", "ndim", "size", "dtype", "itemsize", "nbytes", "strides", "__len__"}
+_AUTOGRAD_STATE = {"grad_fn", "is_leaf", "retains_grad", "output_nr"}
+_TENSOR_STATE = {"grad", "_grad", "_version", "_base", "_cdata", *_AUTOGRAD_STATE}
+_FUNCTION_PARTS = {"__code__", "__defaults__", "__kwdefaults__"}
+
+
+class Reads:
+    """`call` accounts for a function that an instruction calls without saying so, such as a property's."""
+
+    def __init__(self, listener: Listener, state: Snapshot, given: Call, call: Caller) -> None:
+        self.state = state
+        self.names: set[str] = set()  # Attributes that are reached other than by a name in the code.
+        self.referents: dict[int, tuple[weakref.ref[Any], bool]] = {}
+        self.uses_gradients = False
+        self._listener, self._call, self._sealed = listener, call, state.sealed
+        self._arguments = {id(it) for it in (*given.tensors, *given.containers)}
+        copied = filter(private.is_plain, given.tensors[given.static_count :])
+        self._copied = set(map(storage_address, copied)) - {0}
+        self._globals: set[tuple[int, str]] = set()
+        self._rules: dict[tuple[int, str], tuple[Rule, type]] = {}
+        self._natives: dict[tuple[int, tuple[str, ...]], tuple[list[Any], type]] = {}
+        self._inspected: set[int] = set()
+        self._imports: set[str] = set()
+        self._made: dict[int, types.CodeType] = {}
+
+    def finish(self) -> None:
+        """A first import is set-up, so what counts is the module that later calls will find."""
+        for name in self._imports:
+            self.state.guard_entry(f"sys.modules[{name!r}]", sys.modules, name, deep=False)
+
+    def on_function(self, frame: FrameType) -> None:
+        """A frame starts. Its function may come from a place in C, such as the dispatcher's table."""
+        function, code = cpython.function_of(frame), frame.f_code
+        is_new = id(code) in self._made or not program_of(code).is_function
+        if not is_new or self.state.number_of(function) is not None:
+            self.state.enter(function)
+        if code.co_name.startswith("__") and code.co_argcount:  # C may have found it on the class.
+            self.look_up(type(cpython.slots(frame, 0, 1)[0]), code.co_name)
+
+    def on_kernel(self, frame: FrameType) -> None:
+        """The dispatcher calls a kernel. A method or a partial also brings objects of its own."""
+        code = frame.f_code
+        for name, value in zip(
+            code.co_varnames, cpython.slots(frame, 0, code.co_argcount + code.co_kwonlyargcount), strict=False
+        ):
+            value = value.cell_contents if name in code.co_cellvars else value
+            if not (type(value) in _ATOMS or isinstance(value, (torch.Tensor, list, torch.Generator))):
+                self.state.pin(name, value)
+
+    def on_make_function(self, frame: FrameType, _: object, code: types.CodeType) -> None:
+        self._made[id(code)] = code
+
+    def on_global(self, frame: FrameType, name: str) -> None:
+        space = frame.f_globals
+        if (id(space), name) in self._globals:
+            return
+        module = space.get("__name__")
+        if not program_of(frame.f_code).is_function and not _is_module_namespace(space):
+            self.on_item(frame, ("__getitem__",), space, name)  # `eval` was given a dictionary.
+            return
+        self._globals.add((id(space), name))
+        self.state.guard_entry(name, space, name, deep=not is_library(module))
+        if name not in space:
+            self.state.guard_entry(name, frame.f_builtins, name, deep=False)
+
+    def on_import(self, frame: FrameType, name: str, level: int = 0, _: object = None) -> None:
+        name = importlib.util.resolve_name("." * level + name, frame.f_globals.get("__package__"))
+        self._imports.update((name, name.partition(".")[0]))
+
+    def on_attribute(self, frame: FrameType, name: str, owner: Any) -> None:
+        kind = type(owner)
+        if kind not in _ATOMS:
+            rule = self._rules.get((id(kind), name))
+            if rule is None:
+                rule = self._rules[id(kind), name] = self._rule_for(kind, name), kind
+            rule[0](frame, name, owner)
+
+    def on_super_attribute(self, frame: FrameType, name: str, instance: Any) -> None:
+        kind = instance if issubclass(type(instance), type) else type(instance)
+        for base in kind.__mro__:
+            self.look_up(base, name)
+
+    def on_operate(self, frame: FrameType, methods: tuple[str, ...], *operands: Any) -> None:
+        for value in operands:
+            kind = type(value)
+            if kind in _CONTAINERS:
+                self.touch(frame, value)
+            elif kind not in _ATOMS:
+                self._operate(frame, methods, value, ())
+
+    def on_inspect(self, frame: FrameType, methods: tuple[str, ...], *operands: Any) -> None:
+        self.on_operate(frame, methods, *operands)
+        for value in operands:
+            if type(value) in _CONTAINERS or not methods:
+                self.inspect(frame, [value])
+
+    def on_item(self, frame: FrameType, methods: tuple[str, ...], container: Any, key: Any) -> None:
+        kind = type(container)
+        if kind in _CONTAINERS:
+            self.keyed(frame, container, key)
+        elif kind not in _ATOMS:
+            self._operate(frame, methods, container, (key,))
+            if issubclass(kind, torch.Tensor):
+                self.inspect(frame, [key])
+
+    def on_contains(self, frame: FrameType, methods: tuple[str, ...], key: Any, container: Any) -> None:
+        self.on_item(frame, methods, container, key)
+        if type(container) in (tuple, list) and type(key) in _CONTAINERS:
+            self.inspect(frame, [key, container])
+
+    def on_yield(self, frame: FrameType, _: object, value: object) -> None:
+        if hasattr(type(value), "__next__"):  # Code in C may advance it, as `itertools.chain` does.
+            self.touch(frame, value)
+
+    def on_unknown(self, frame: FrameType, name: str) -> None:
+        raise ValueError(f"{name} is not an instruction that graphsafe knows")
+
+    def keyed(self, frame: FrameType, container: Any, key: Any) -> None:
+        """One key of a container is used."""
+        path = self._sealed.get(id(container))
+        if path is not None and isinstance(container, dict) and _is_plain_key(key):
+            self.state.guard_entry(_entry_path(path, key), container, key, deep=False)
+        else:
+            self.touch(frame, container)
+
+    def touch(self, frame: FrameType, value: object) -> None:
+        """Code in C is about to look into this object."""
+        if id(value) not in self._sealed:
+            return
+        nature = traits_of(type(value)).nature
+        if nature is Nature.WEAK:
+            self.dereference(value)
+        elif not self.state.unseal(value) and nature is not Nature.CACHE:
+            self._listener.effect(_hidden_state(value, self._sealed[id(value)], frame))
+
+    def inspect(self, frame: FrameType, values: Iterable[Any]) -> None:
+        """Code in C is about to look into these, and into what they contain."""
+        waiting, seen = [*values], set()
+        while waiting:
+            value = waiting.pop()
+            kind = type(value)
+            if kind in _ATOMS or kind is torch.Tensor or id(value) in seen or id(value) in self._inspected:
+                continue
+            (seen if self.state.number_of(value) is None else self._inspected).add(id(value))
+            self.touch(frame, value)
+            if traits_of(kind).is_users:
+                self.look_up(kind, "__init__")  # Which guards the whole class.
+            items = _items_of(value)
+            if not _ATOMS.issuperset(map(type, items)):
+                waiting += items
+
+    def dereference(self, reference: object) -> object:
+        """What a weak reference or proxy leads to."""
+        found = cpython.referent(reference)
+        if id(reference) in self._sealed:
+            if found is not None:
+                self.referents[id(found)] = weakref.ref(found), self.state.number_of(found) is None
+            self.state.unseal(reference)
+        return found
+
+    def identify(self, value: object) -> None:
+        """The call depends on which object this is, and not only on what it holds."""
+        if self.state.number_of(value) is not None or id(value) in self._arguments:
+            self.state.pin(f"the identity of {spell(self.state.path_of(value)).path}", value)
+
+    def namespace(self, space: dict[str, Any]) -> None:
+        """A module's dictionary is about to be used as one."""
+        self.state.pin(str(space.get("__name__")), space, deep=False)
+
+    def all_attributes(self, frame: FrameType, owner: object) -> None:
+        if issubclass(type(owner), types.ModuleType):
+            self.namespace(attributes_of(owner))
+            return
+        self.touch(frame, owner)
+        if frame.f_globals.get("__name__") != "torch.nn.modules.module":  # It only looks for its registries.
+            self.names.update(attributes_of(owner) or ())
+
+    def place_of(self, frame: FrameType, name: str, tensor: object) -> None:
+        """The call asks for something that a copy of a tensor does not keep."""
+        if self._is_copied(tensor) and not self._listener.in_operator:
+            reason = f"it asks an argument for its `{name}`, which the graph's copy of it does not keep"
+            self._listener.hazard(Fallback("H8", reason, *user_line(frame), "name the argument in static="))
+
+    def look_up(self, kind: type, name: str) -> Any:
+        """What a class has under this name. The classes that are searched for it are guarded."""
+        for base in kind.__mro__:
+            members = namespace_of(base)
+            found = members.get(name, MISSING)
+            if is_mutable(base):
+                if is_library(base.__module__) or not is_member(name, len if found is MISSING else found):
+                    self.state.guard_entry((base.__name__, ".", name), members, name, deep=False)
+                if not is_library(base.__module__) and self.state.number_of(base) is None:
+                    self.state.pin(base.__name__, base)
+            if found is not MISSING:
+                return found
+        return MISSING
+
+    def _operate(self, frame: FrameType, methods: tuple[str, ...], value: Any, rest: Sequence[Any]) -> None:
+        kind = type(value)
+        if kind in weakref.ProxyTypes:
+            self.on_operate(frame, methods, self.dereference(value))
+            return
+        known = self._natives.get((id(kind), methods))
+        if known is None:
+            known = self._natives[id(kind), methods] = self._unheard_methods(kind, methods), kind
+        for method in known[0]:
+            if getattr(method, "__name__", "") not in _ARRAY_LAYOUT or not self._of_array("__len__", value):
+                self._call(frame, method, (value, *rest), {})
+
+    def _unheard_methods(self, kind: type, names: tuple[str, ...]) -> list[Any]:
+        """Those that are not Python functions, whose frames are heard anyway."""
+        nature = traits_of(kind).nature
+        if nature is Nature.TRUSTED:
+            return []
+        found = {name: self.look_up(kind, name) for name in names}
+        if "__repr__" in found and all(it is vars(object).get(name) for name, it in found.items()):
+            return [id]  # It shows the address.
+        unheard = [
+            it
+            for name, it in found.items()
+            if it not in (MISSING, None, vars(object).get(name)) and type(it) is not types.FunctionType
+        ]
+        return [] if nature in (Nature.TENSOR, Nature.CLASS) else unheard
+
+    def _rule_for(self, kind: type, name: str) -> Rule:
+        nature = traits_of(kind).nature
+        if nature is Nature.TRUSTED:
+            return _nothing
+        if kind in weakref.ProxyTypes:
+            return lambda frame, name, proxy: self.on_attribute(frame, name, self.dereference(proxy))
+        if kind is super:
+            return lambda frame, name, it: self.on_super_attribute(frame, name, it.__self__)
+        found, _ = self.look_up(kind, name), self.look_up(kind, "__getattribute__")
+        if nature is Nature.CLASS:
+            return lambda frame, name, owner: self.look_up(owner, name)
+        if name == "__dict__":
+            return lambda frame, name, owner: self.all_attributes(frame, owner)
+        if nature is Nature.MODULE or issubclass(kind, (enum.Enum, logging.Logger)):
+            return self._of_singleton
+        if nature is Nature.TENSOR and name in _TENSOR_STATE:
+            return self._of_tensor
+        if nature is Nature.FUNCTION and (name in _FUNCTION_PARTS or name == "__globals__"):
+            return self._of_function
+        if type(found) is property and type(getter := found.fget) not in (types.FunctionType, type(None)):
+            return lambda frame, name, owner: self._call(frame, getter, (owner,), {})
+        is_data = type(found) in _DATA_IN_C and found.__objclass__ is not object
+        return partial(self._of_instance, found if is_data else None)
+
+    def _of_singleton(self, frame: FrameType, name: str, owner: Any) -> None:
+        """No call makes these, whether or not a guard has seen them yet."""
+        space = attributes_of(owner)
+        is_module = issubclass(type(owner), types.ModuleType)
+        name = "_value_" if name == "value" and isinstance(owner, enum.Enum) else name
+        title = space.get("__name__") if is_module else type(owner).__name__
+        deep = not is_library(title) if is_module else isinstance(owner, enum.Enum)
+        self.state.guard_entry((str(title), ".", name), space, name, deep=deep)
+
+    def _of_function(self, frame: FrameType, name: str, function: types.FunctionType) -> None:
+        if name == "__globals__":
+            self.namespace(function.__globals__)
+        elif self.state.number_of(function) is not None:
+            self.state.enter(function)
+
+    def _of_instance(self, data: Any, frame: FrameType, name: str, owner: Any) -> None:
+        """`data` is the class's descriptor for a slot or a field in C, if the name is one."""
+        path = self._sealed.get(id(owner))
+        if path is None:
+            return
+        nature, attributes = traits_of(type(owner)).nature, attributes_of(owner)
+        if data in traits_of(type(owner)).slots and nature is not Nature.THREAD_LOCAL:
+            self.state.guard_slot((path, ".", name), owner, data)
+        elif data is not None:
+            if nature is not Nature.FUNCTION and not self._of_array(name, owner):
+                self.touch(frame, owner)
+        elif nature is Nature.THREAD_LOCAL:
+            read, write = partial(_local_value, owner, name), partial(setattr, owner, name)
+            self.state.guard_result((path, ".", name), (id(owner), name), read, write)
+        elif attributes is not None:
+            self.state.guard_entry((path, ".", name), attributes, name, deep=False)
+
+    def _of_array(self, name: str, array: Any) -> bool:
+        """The layout of an array can be guarded however large it is."""
+        if name not in _ARRAY_LAYOUT or id(array) not in self._sealed or not _is_array(array):
+            return False
+        read = partial(len, array) if name == "__len__" else partial(getattr, array, name)
+        self.state.guard_value((self._sealed[id(array)], ".", name), (id(array), name), read)
+        return True
+
+    def _of_tensor(self, frame: FrameType, name: str, tensor: torch.Tensor) -> None:
+        path, is_state = (self.state.path_of(tensor), ".", name), self.state.number_of(tensor) is not None
+        if name in ("grad", "_grad") and is_state:
+            self.uses_gradients = True
+            self.identify(tensor)
+            self.state.guard_result(path, (id(tensor), "grad"), partial(_gradient, tensor))
+        elif name in ("grad", "_grad") and id(tensor) in self._arguments:
+            reason = "it uses the `.grad` of an argument, which the graph's copy of it does not keep"
+            self._listener.hazard(Fallback("H26", reason, *user_line(frame), "pass gradients in as tensors"))
+        elif name == "_version" and is_state and not tensor.is_inference():
+            self.identify(tensor)
+            self.state.guard_value(path, (id(tensor), name), partial(getattr, tensor, name))
+        elif name in ("_version", "_base", "_cdata") or (name in _AUTOGRAD_STATE and tensor.requires_grad):
+            self.place_of(frame, name, tensor)
+
+    def _is_copied(self, tensor: Any) -> bool:
+        if not isinstance(tensor, torch.Tensor) or self.state.number_of(tensor) is not None:
+            return False
+        with private.without_torch_function():
+            return private.is_plain(tensor) and storage_address(tensor) in self._copied
+
+
+def _nothing(frame: FrameType, name: str, owner: object) -> None:
+    """What lies in an `Opaque` is its author's affair."""
+
+
+def _gradient(tensor: torch.Tensor) -> object:
+    return tensor.grad if tensor.is_leaf or tensor.retains_grad else None  # Any other would warn.
+
+
+def _local_value(local: object, name: str) -> object:
+    return attributes_of(local).get(name, MISSING)
+
+
+def _is_module_namespace(space: dict[str, Any]) -> bool:
+    return getattr(sys.modules.get(str(space.get("__name__"))), "__dict__", None) is space
+
+
+def _is_plain_key(key: object) -> bool:
+    if type(key) is tuple:
+        return all(map(_is_plain_key, key))
+    return constant(key) is not None or issubclass(type(key), type)
+
+
+def _entry_path(path: Path, key: Any) -> Path:
+    if type(path) is tuple and path[2] == "_data" and isinstance(key, bytes):  # As `os.environ` keeps it.
+        return path[0], "[", key.decode(errors="replace")
+    return path, "[", key
+
+
+def _items_of(value: Any) -> list[Any]:
+    kind = type(value)
+    if issubclass(kind, dict):
+        return [*dict.keys(value), *dict.values(value)]
+    base: Any = next(
+        (it for it in (tuple, list, set, frozenset, deque, *_VIEWS) if issubclass(kind, it)), None
+    )
+    return [*base.__iter__(value)] if base else []
+
+
+def _is_array(value: object) -> bool:
+    return hasattr(type(value), "__array_interface__") or type(value) in (bytearray, memoryview)
+
+
+def _hidden_state(value: Any, path: Path, frame: FrameType) -> Fallback:
+    kind, name, where = type(value), spell(path).path, user_line(frame)
+    if hasattr(kind, "acquire"):
+        reason = f"it takes the lock `{name}`, which a replay would not hold"
+        return Fallback("H12", reason, *where, "hold the lock round the call")
+    if _is_array(value):
+        reason = f"it uses `{name}`, an array of objects or of more than {MAX_BUFFER_BYTES >> 20} MiB"
+        return Fallback("H2", f"{reason}, which no guard compares", *where)
+    if hasattr(kind, "__next__") and not issubclass(kind, io.IOBase):
+        reason = f"it advances the iterator `{name}`, which a replay would not do"
+        return Fallback("H12", reason, *where, "take the next value outside the function, and pass it in")
+    reason = (
+        f"it uses `{name}`, a {kind.__name__}, whose state no guard can follow and no replay would change"
+    )
+    return Fallback("H12", reason, *where, "use it outside the function, or in an @eager one")
