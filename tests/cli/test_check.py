@@ -52,10 +52,11 @@ def test_hazards_are_reported_by_function_and_the_script_gets_eager_results(chec
 
     @graphed
     def stale(x):
-        return x * int(os.environ["GRAPHSAFE_TEST_HIDDEN"])
+        return x * hidden.value
 
-    for value in "1115":
-        os.environ["GRAPHSAFE_TEST_HIDDEN"] = value
+    from graphsafe.runtime import Opaque
+    hidden = Opaque()
+    for hidden.value in (1, 1, 1, 5):
         print(stale(reads(x))[0].item(), end=" ")
     """
     status, out, _ = check(body, device)

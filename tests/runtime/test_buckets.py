@@ -1,11 +1,12 @@
 """Padding to buckets, and preparing ahead of time."""
 
+import functools
 import random
 
 import pytest
 import torch
 import transformers
-from support.graphs import assert_same, blamed, replays
+from support.graphs import Hidden, assert_same, blamed, replays
 from torch.nn import functional
 
 from graphsafe import Bucket, HazardError, InputError, eager, graphed
@@ -87,7 +88,7 @@ def test_padding_is_refilled_in_every_call_and_verify_sees_where_it_lands(device
 
     if spare_slot == 0:
         run()
-        assert replays(step) == 3
+        assert replays(step) == 5
     else:
         with pytest.raises(HazardError, match=r"what it leaves in `cache` differs.*H23"):
             run()
@@ -141,6 +142,129 @@ def test_another_head_on_the_model_is_not_taken_for_padding(device):
             x = torch.randn(length, 2, device=device)
             torch.testing.assert_close(step(x), model(x))
     assert not step.stats().fallbacks
+
+
+def convolutions(*shapes, bias=False):
+    return torch.nn.Sequential(*(torch.nn.Conv1d(1, 1, *it, bias=bias) for it in shapes))
+
+
+@pytest.mark.parametrize("shape", [(5, 4, 1), (3, 3, 0), (7, 5, 3, 2), (4, 7, 2)])
+def test_sizes_come_from_the_operators(device, shape):
+    model, draw = convolutions(shape).to(device), random.Random(0)
+    step = graphed(model, buckets=Bucket([160], {"input": (2, 0.0)}), strict=True)
+    for length in 2 * [54, 36, 85, 50, 146, 135, *(draw.randint(20, 160) for _ in range(10))]:
+        x = torch.randn(1, 1, length, device=device)
+        torch.testing.assert_close(step(x), model(x), rtol=1e-3, atol=1e-3)
+    assert (step.stats().captures, replays(step)) == (1, 30)
+
+
+LEAKS = {
+    "mean": lambda x, state: x - x.mean(),
+    "length as a number": lambda x, state: x / x.shape[1],
+    "last": lambda x, state: x[:, -1] + 1,
+    "flip": lambda x, state: x.flip(1),
+    "maximum, which positive inputs hide": lambda x, state: x.amax(1),
+    "state": lambda x, state: state.add_(x.cos().sum()) * 0,
+    "draws": lambda x, state: x + torch.rand(x.shape[1], 64, device=x.device)[-1, 0],
+    "at one length": lambda x, state: x + (x.shape[1] == 6),
+}
+
+
+@pytest.mark.parametrize("name", LEAKS)
+def test_padding_that_leaks_never_reaches_a_result(device, name, monkeypatch):
+    def outcomes(wrap):
+        torch.manual_seed(0)
+        state = torch.zeros((), device=device)
+        step, inputs = wrap(lambda x: LEAKS[name](x, state)), torch.rand(1, 7, device=device) + 1
+        found = [step(sign * inputs[:, :length].clone()) for sign in (1, -1) for length in (3, 4, 5, 6, 7)]
+        return step, (found, state)
+
+    padded, expected = functools.partial(graphed, buckets=LENGTH), outcomes(lambda it: it)[1]
+    step, found = outcomes(padded)
+    assert_same(found, expected)
+    assert blamed(step)[0] == "H23"
+    assert replays(step) > 0  # Each length gets a graph of its own.
+    monkeypatch.setattr("graphsafe.runtime.comparison.Comparison.symptoms", lambda *_: iter(()))
+    with pytest.raises(AssertionError):
+        assert_same(outcomes(padded)[1], expected)
+
+
+def test_a_leak_at_some_lengths_is_found_at_the_first_of_them(device):
+    model = convolutions((2, 2), (3, 1, 1)).to(device)  # An odd length leaves half a window.
+    step = graphed(model, buckets=Bucket([32], {"input": (2, 0.0)}))
+    for length in (8, 10, 12, 14, 12, 11, 11, 13):
+        x = torch.randn(1, 1, length, device=device)
+        torch.testing.assert_close(step(x), model(x), rtol=1e-3, atol=1e-3)
+        assert bool(step.stats().fallbacks) == (length % 2 == 1)
+
+
+def test_a_leak_is_an_error_if_strict_and_leaves_the_eager_state(device):
+    total = torch.zeros((), device=device)
+    step = graphed(lambda x: total.add_(x.exp().sum()) + 0, buckets=LENGTH, strict=True)
+    with pytest.raises(HazardError, match="not the eager call"):
+        for _ in range(3):
+            step(torch.zeros(1, 3, device=device))
+    assert total == 9
+
+
+@pytest.mark.parametrize("pooled", [False, True])
+def test_a_section_runs_once_and_never_sees_padding(device, pooled):
+    seen = []
+    note = eager(lambda y: seen.append(y.numel()))
+    step = graphed(lambda x: (note(x.sum(1) if pooled else x), x + 1)[1], buckets=LENGTH)
+    lengths = [3, 4, 5, 3, 4, 5, 3, 4, 5]
+    for length in lengths:
+        step(torch.ones(1, length, device=device))
+    assert seen == ([1] * 9 if pooled else lengths)
+    assert (replays(step) > 2, bool(step.stats().fallbacks)) == (True, not pooled)
+
+
+def test_python_state_never_keeps_a_padded_length(device):
+    longest = [0]
+
+    def function(x):
+        longest[0] = max(longest[0], x.shape[1])
+        return x + 1
+
+    step = graphed(function, buckets=LENGTH)
+    for length in (5, 5, 5, 3, 4, 3):
+        step(torch.ones(1, length, device=device))
+    assert (longest, blamed(step)[0]) == ([5], "H23")
+
+
+def test_state_too_large_to_check_is_not_padded(device):
+    cache = torch.zeros(64, device=device)
+    step = graphed(lambda x: cache[:1].add_(x.shape[1]) + x, buckets=LENGTH, verify_bytes=100)
+    for _ in range(5):
+        step(torch.ones(1, 3, device=device))
+    assert (cache[0], "raise verify_bytes" in step.explain(rerun=False)) == (15, True)
+
+
+def test_prepare_checks_every_length_so_that_no_call_runs_python(device):
+    runs = Hidden(0)
+
+    def function(x):
+        runs.value += 1
+        return x.cumsum(1)
+
+    step = graphed(function, buckets=LENGTH, late_captures=False, strict=True)
+    step.prepare([torch.randn(2, 9, device=device)])
+    before = runs.value
+    for length in range(1, 33):
+        x = torch.randint(9, (2, length), device=device).float()
+        assert_same(step(x), x.cumsum(1))
+    assert runs.value == before
+
+
+def test_a_bucket_that_names_no_argument_is_refused():
+    def takes_anything(input_ids=None, **rest):
+        return rest
+
+    for name in ("input_id", "y"):
+        with pytest.raises(InputError, match=name):
+            graphed(takes_anything, buckets=Bucket([4], {name: (0, 0)}))(x=torch.ones(2))
+    step = graphed(takes_anything, buckets=Bucket([4], {"x": (0, 0)}))
+    assert (step(x=torch.ones(2))["x"].tolist(), step()) == ([1, 1], {})
 
 
 def test_bad_calls(device):

@@ -9,7 +9,7 @@ import threading
 import pytest
 import torch
 import transformers
-from support.graphs import assert_same, bare_graph, replays, settle
+from support.graphs import Hidden, assert_same, bare_graph, replays, settle
 from support.process import run_code
 
 from graphsafe import Bucket, HazardError, graphed
@@ -34,20 +34,16 @@ def test_each_call_executes_once(device):
 
 
 def test_replays_do_not_run_the_python(device):
-    import logging
-
-    heard = []
-    log = logging.Logger("outside the guards")
-    log.addFilter(heard.append)
+    heard = Hidden(0)
 
     @graphed
     def step(x):
-        log.filter("ran")
+        heard.value += 1
         return x + 1
 
     for _ in range(6):
         step(torch.ones(1, device=device))
-    assert (len(heard), replays(step)) == (2, 5)
+    assert (heard.value, replays(step)) == (2, 5)
 
 
 @dataclasses.dataclass
@@ -82,22 +78,17 @@ def test_structures_are_keyed_and_their_tensors_copied(device):
 
 
 def test_the_users_key_selects_graphs(device):
-    import os
+    scale, x = Hidden(1), torch.ones(2, device=device)
 
     def function(x):
-        return x * len(os.environ.get("GRAPHSAFE_TEST_SCALE", ""))
+        return x * scale.value
 
-    step, x = (
-        graphed(function, key=lambda x: os.environ.get("GRAPHSAFE_TEST_SCALE")),
-        torch.ones(2, device=device),
-    )
-    unkeyed = graphed(function)
+    step, unkeyed = graphed(function, key=lambda x: scale.value), graphed(function)
     settle(unkeyed, function, x)
-    with pytest.MonkeyPatch.context() as patch:
-        settle(step, function, x)
-        patch.setenv("GRAPHSAFE_TEST_SCALE", "xxx")
-        settle(step, function, x)
-        assert not torch.equal(unkeyed(x), function(x))  # The environment is beyond the guards.
+    settle(step, function, x)
+    scale.value = 3
+    settle(step, function, x)
+    assert not torch.equal(unkeyed(x), function(x))
 
 
 def test_modes_are_part_of_the_key(device):

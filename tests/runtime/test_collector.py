@@ -131,9 +131,14 @@ def test_an_earlier_engine_is_pending_when_a_collection_is_forced(tiny, capture)
         assert "captur" in run.stderr
 
 
+class Timed(Cycle):
+    def __del__(self):
+        time.time()
+
+
 def test_finalizers_that_happen_to_run_are_not_blamed_on_the_function(device):
     def function(x):
-        weakref.finalize(Cycle(), lambda: time.time())
+        Timed()
         gc.collect()
         return x + 1
 

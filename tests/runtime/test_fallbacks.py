@@ -1,5 +1,6 @@
 """What no graph can hold runs eagerly, with a record that names the line."""
 
+import operator
 import os
 import random
 import uuid
@@ -8,7 +9,7 @@ from datetime import datetime
 
 import pytest
 import torch
-from support.graphs import assert_same, bare_graph, blamed, replays
+from support.graphs import Hidden, assert_same, bare_graph, blamed, replays
 
 from graphsafe import HazardError, graphed
 
@@ -24,6 +25,11 @@ BLOCKED = {
     "elements": ("H1", lambda x: torch.tensor([x[0], x[1]], device=x.device)),
     "integers": ("H1", lambda x: torch.tensor([x.argmax(), 1], device=x.device)),
     "list of tensors": ("H1", lambda x: x.new_tensor([x[:1], x[1:2]])),
+    "offset": ("H8", lambda x: x + x[1:].storage_offset()),
+    "base": ("H8", lambda x: x + (x._base is None)),
+    "callback": ("H1", lambda x: x * sum(*map(torch.Tensor.tolist, [x]))),
+    "method by name": ("H1", lambda x: x * operator.methodcaller("tolist")(x)[0]),
+    "generator": ("H25", lambda x: x + torch.rand(5, generator=torch.Generator()).to(x)),
     "grad": ("H26", lambda x: x + (1 if x.grad is None else x.grad)),
     "sparse": ("H8", lambda x: x.to_sparse().to_dense()),
     "reseed": ("H25", lambda x: torch.manual_seed(1) and x + torch.randn_like(x)),
@@ -173,7 +179,9 @@ def test_a_mask_that_torch_inspects_in_c_is_a_host_read(device):
 
 @pytest.mark.parametrize("use", [torch.add, lambda x, fed: fed, lambda x, fed: fed[:1]])
 def test_a_tensor_from_beyond_the_guards_that_changes_is_noticed(device, use):
-    feed = iter([torch.full((1,), value, device=device) for value in range(5)])
-    step = graphed(lambda x: use(x, next(feed)))
-    assert [step(torch.zeros(1, device=device)).item() for _ in range(5)] == [0, 1, 2, 3, 4]
+    feed = Hidden()
+    step = graphed(lambda x: use(x, feed.value))
+    for value in range(5):
+        feed.value = torch.full((1,), value, device=device)
+        assert step(torch.zeros(1, device=device)).item() == value
     assert blamed(step)[0] == "H13"

@@ -141,7 +141,7 @@ def test_work_that_only_the_first_call_does_is_no_obstacle(device, tmp_path, mon
     for _ in range(5):
         x = torch.randn(4, device=device)
         assert_same(step(x), function(x))
-    assert replays(step) == 2
+    assert replays(step) == 3
 
 
 def scaled(x):

@@ -3,25 +3,26 @@
 import gc
 import inspect
 import itertools
-import os
 import sys
 
 import pytest
 import torch
-from support.graphs import assert_same, blamed, replays, settle
+from support.graphs import Hidden, assert_same, blamed, replays, settle
 from support.process import run_code
 
 from graphsafe import HazardError, eager, graphed
 from graphsafe.runtime import private
 
+TROUBLE = Hidden(False)
+
 
 def troubled():
-    return "GRAPHSAFE_TEST_TROUBLE" in os.environ  # Which the guards cannot see.
+    return TROUBLE.value
 
 
 @pytest.fixture
 def make_trouble(monkeypatch):
-    return lambda: monkeypatch.setenv("GRAPHSAFE_TEST_TROUBLE", "1")
+    return lambda: monkeypatch.setattr(TROUBLE, "value", True)
 
 
 @torch.library.custom_op("graphsafe_test::waits_inside", mutates_args=())
@@ -162,18 +163,16 @@ def test_other_graphs_and_kept_results_survive_a_failed_capture(device, make_tro
 
 
 def test_a_tensor_that_escapes_is_moved_out_of_the_graph(device):
-    import logging
-
-    hidden = logging.Logger("outside the guards")
+    hidden = Hidden()
 
     @graphed
     def step(x):
-        hidden.last = x * 2
+        hidden.value = x * 2
         return x + 1
 
     for value in range(4):
         step(torch.full((2,), value, device=device))
-        assert hidden.last[0] == 2 * value
+        assert hidden.value[0] == 2 * value
     assert blamed(step)[0] == "H19"
 
 
@@ -254,6 +253,6 @@ def test_ctrl_c_anywhere_leaves_no_mode_or_hook_behind():
                 pass
             finally:
                 sys.settrace(None)
-            assert (private.mode_depth(), sys.getprofile(), gc.callbacks) == (0, None, callbacks)
+            assert (private.mode_depth(), sys.gettrace(), gc.callbacks) == (0, None, callbacks)
             settle(step, model, x)
     assert calls > 500

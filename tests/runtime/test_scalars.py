@@ -7,7 +7,6 @@ import torch
 from support.graphs import assert_same, blamed, replays
 
 from graphsafe import HazardError, eager, graphed
-from graphsafe.runtime import private
 
 
 def rows(x, t):
@@ -91,7 +90,7 @@ def test_python_that_needs_the_value_falls_back(device, name):
 
 
 def test_a_key_that_never_repeats_is_named_and_no_longer_observed(device):
-    observed = graphed(lambda x, options: x + private.capture_answer.yes + 0 * options["noise"])
+    observed = graphed(lambda x, options: x + torch._C._len_torch_dispatch_stack() + 0 * options["noise"])
     x = torch.zeros(1, device=device)
     results = [observed(x, {"steps": 3, "noise": value / 7}).item() for value in range(60)]
     assert (sum(results), observed.stats().captures) == (16, 0)

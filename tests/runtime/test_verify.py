@@ -1,16 +1,16 @@
 """`verify=True` finds what the guards cannot see, and changes nothing else."""
 
-import os
-
 import pytest
 import torch
-from support.graphs import assert_same, blamed, replays, settle
+from support.graphs import Hidden, assert_same, blamed, replays, settle
 
 from graphsafe import Bucket, HazardError, eager, graphed
 
+HIDDEN = Hidden(1.0)
+
 
 def hidden():
-    return float(os.environ.get("GRAPHSAFE_TEST_HIDDEN", 1))
+    return HIDDEN.value
 
 
 def stateful(device):
@@ -80,7 +80,7 @@ def test_a_stale_graph_is_caught_at_the_operation(device, monkeypatch, function,
     for _ in range(3):
         for run, state in zip((verified, trusting, function), states, strict=True):
             run(x, state)
-    monkeypatch.setenv("GRAPHSAFE_TEST_HIDDEN", "3")
+    monkeypatch.setattr(HIDDEN, "value", 3.0)
     expected = function(x, states[2])
     assert not (torch.equal(trusting(x, states[1]), expected) and torch.equal(states[1], states[2]))
     with pytest.raises(HazardError, match=symptom):
@@ -98,11 +98,12 @@ def test_padding_that_leaks_is_caught_at_the_operation(device):
     step = graphed(function, buckets=Bucket([8], {"x": (0, 0)}), verify=True)
     harmless = graphed(function, buckets=Bucket([8], {"x": (0, -torch.inf)}), verify=True)
     with pytest.raises(HazardError, match=r"aten\.sum.* is the first operation"):
-        for length in (8, 3, 8, 5):
-            harmless(torch.randn(length, device=device))
+        for length in (8, 3):
             step(torch.randn(length, device=device))
+    for length in (8, 3, 8, 3):
+        harmless(torch.randn(length, device=device))
     assert blamed(step) == ("H23", "total = y.sum()")
-    assert (harmless.stats().verified, harmless.stats().fallbacks) == (2, ())
+    assert (harmless.stats().verified, harmless.stats().fallbacks) == (3, ())
 
 
 def test_numbers_that_are_data_are_checked_against_python_numbers(device):

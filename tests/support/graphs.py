@@ -4,6 +4,15 @@ import linecache
 
 import torch
 
+from graphsafe.runtime import Opaque
+
+
+class Hidden(Opaque):
+    """State that the guards have been told to leave alone."""
+
+    def __init__(self, value=None):
+        self.value = value
+
 
 def replays(step):
     return step.stats().replays

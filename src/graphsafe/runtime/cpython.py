@@ -9,7 +9,7 @@ import functools
 import gc
 import sys
 import sysconfig
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
@@ -65,10 +65,9 @@ def function_of(frame: FrameType) -> FunctionType:
     return _object_at(_word_at(_data_of(frame) + _FUNCTION).value & ~_TAGS)
 
 
-def identities(values: Iterable[object]) -> bytes:
+def identities(values: list[Any]) -> bytes:
     """Their addresses. Comparing these is ten times as fast as `is` on each pair."""
-    held = tuple(values)
-    return ctypes.string_at(id(held) + tuple.__basicsize__, len(held) * _WORD)
+    return ctypes.string_at(_word_at(id(values) + _HEADER + _WORD).value, len(values) * _WORD)
 
 
 def referent(reference: object) -> object:

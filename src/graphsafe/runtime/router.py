@@ -350,9 +350,12 @@ class Router:
         return stopwatch.time_replay(replay, started, variant.trace.device)
 
     def _replay_or_rerun(self, variant: Variant, call: Call, started: float) -> Any:
-        """Only its own Python can deal with an operator's error. The replay has changed nothing by then."""
+        """Only its own Python can deal with an operator's error. The replay has only drawn by then."""
+        saved = journal.Journal()
+        variant.save_state(saved, call)
         with suppress(IndexError, RuntimeError):
             return self._timed_replay(variant, call, started)
+        saved.restore()
         self.replays, self.eager_calls = self.replays - 1, self.eager_calls + 1
         self.record(
             self.hazard(

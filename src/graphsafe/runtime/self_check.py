@@ -73,7 +73,7 @@ def _layout() -> bool:
     if not cpython.IS_KNOWN:
         return False
     target: set[int] = set()
-    same = cpython.identities([target, None]) == cpython.identities((target, None))
+    same = cpython.identities([target, None]) == cpython.identities([target, None, 1][:2])
     return (
         same
         and cpython.identities([target]) != cpython.identities([set()])

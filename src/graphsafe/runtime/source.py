@@ -9,7 +9,7 @@ from functools import cache
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-_LIBRARIES = frozenset(sys.stdlib_module_names) | {"torch", "numpy", "triton"}
+_LIBRARIES = frozenset(sys.stdlib_module_names) | {"torch", "numpy", "triton", "typing_extensions"}
 _MACHINERY = re.compile(
     r"(abc|enum|re|_?typing|_frozen_importlib\w*|importlib(?!\.resources)|triton"
     r"|torch\.(_dynamo|_inductor|_functorch|_ops|_?library|_subclasses|_higher_order_ops|_logging|_guards|_compile"

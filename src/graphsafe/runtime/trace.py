@@ -53,8 +53,8 @@ class Trace:
 
     @property
     def can_run_twice(self) -> bool:
-        effects = self.written or self.has_sections or self.groups or self.writes_unseen
-        return not (effects or self.opaque or self.draws)
+        """Once its generators are put back."""
+        return not (self.written or self.has_sections or self.groups or self.writes_unseen or self.opaque)
 
 
 def devices_of(operation: Operation) -> list[torch.device]:

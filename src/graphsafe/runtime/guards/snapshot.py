@@ -24,7 +24,7 @@ import torch
 
 from graphsafe.runtime import cpython, private
 from graphsafe.runtime.guards.changes import Change, Path, changes_between, spell
-from graphsafe.runtime.guards.natures import Nature, Traits, native_base, traits_of
+from graphsafe.runtime.guards.natures import Nature, Traits, is_mutable, native_base, traits_of
 from graphsafe.runtime.guards.torchscript import ScriptState
 from graphsafe.runtime.guards.undo import Undo
 from graphsafe.runtime.guards.watchlist import MISSING, Watchlist
@@ -43,7 +43,7 @@ _UNUSED_BY_FORWARD = {
 }  # fmt: skip
 _CONTAINERS = (Nature.MAPPING, Nature.COLLECTION)
 _SEALED = (Nature.WEAK, Nature.CACHE, Nature.HIDDEN)
-_CLASS_DICT, _CLASS_ORDER = (vars(type)[name].__get__ for name in ("__dict__", "__mro__"))
+_CLASS_DICT = vars(type)["__dict__"].__get__
 
 Roots = Iterable[tuple[str, object]]
 Reader = Callable[[], object]
@@ -164,13 +164,7 @@ class Snapshot:
             self._undo.note_variable(partial(space.get, key), partial(space.__setitem__, key))
 
     def _read_slot(self, path: Path, owner: object, slot: types.MemberDescriptorType, deep: bool) -> None:
-        kind, read = type(owner), partial(_slot_contents, slot, owner)
-        is_direct = kind.__getattribute__ is object.__getattribute__ and not hasattr(kind, "__getattr__")
-        if is_direct and not self._undo and getattr(kind, slot.__name__) is slot:
-            self._watch.attribute(owner, slot.__name__)  # Much quicker to check than a probe.
-            self._pending.append((path, read(), deep))
-        else:
-            self._probe(path, read, partial(slot.__set__, owner), deep)
+        self._probe(path, partial(_slot_contents, slot, owner), partial(slot.__set__, owner), deep)
 
     def _read_value(self, path: Path, read: Reader) -> None:
         self._note(path, ("value", self._watch.equal_value(read)))
@@ -233,7 +227,8 @@ class Snapshot:
         self.sealed[id(value)] = path
         if traits.nature is not Nature.PLAIN:
             return id(value)
-        return (id(value), id(type(value)), id(self._watch_instance(value)))
+        self._watch_holder(value)
+        return (id(value), id(type(value)), id(attributes_of(value)))
 
     def _visit_tensor(self, path: Path, tensor: torch.Tensor, traits: Traits, deep: bool) -> object:
         names = self._visit_attributes(path, tensor, traits, True)
@@ -263,7 +258,7 @@ class Snapshot:
             return id(kind)
         members = namespace_of(kind)
         self._watch.mapping(members, members.keys(), members.values())
-        self._watch.same_object(partial(_CLASS_ORDER, kind))
+        self._watch.parts(kind)
         kept = [(name, it) for name, it in members.items() if is_member(name, it)]
         self._follow(kind.__name__, ".", kept, True)
         self._pending += [(path, it, True) for it in (*kind.__bases__, type(kind))]
@@ -275,7 +270,7 @@ class Snapshot:
             return code
         deep = not is_library(module)
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            self._probe(name, partial(_cell_contents, cell), partial(setattr, cell, "cell_contents"), deep)
+            self._visit_cell(name, cell, deep)
         self._follow(path, ".", [("defaults", (function.__defaults__, function.__kwdefaults__))], deep)
         if id(code) in self._entered:
             self._watch_function(function)
@@ -285,8 +280,15 @@ class Snapshot:
         return (code, id(function.__globals__), names)
 
     def _watch_function(self, function: types.FunctionType) -> None:
-        for name in ("__code__", "__defaults__", "__kwdefaults__"):
-            self._watch.attribute(function, name)
+        self._watch.parts(function)
+
+    def _visit_cell(self, path: Path, cell: types.CellType, deep: bool) -> None:
+        contents = _cell_contents(cell)
+        if self._undo or contents is MISSING:
+            self._probe(path, partial(_cell_contents, cell), partial(setattr, cell, "cell_contents"), deep)
+        else:
+            self._watch.cell(cell)
+            self._pending.append((path, contents, deep))
 
     def _visit_script(self, path: Path, value: Any, traits: Traits, deep: bool) -> object:
         is_method = isinstance(value, torch.ScriptMethod)
@@ -332,7 +334,7 @@ class Snapshot:
             held = (it for it in gc.get_referents(value) if not isinstance(it, (str, types.ModuleType)))
             self._pending += [(path, it, deep) for it in held]
         elif nature is Nature.CELL:
-            self._probe(path, partial(_cell_contents, value))
+            self._visit_cell(path, value, True)
         elif nature is Nature.CONTEXT_VARIABLE:
             self._probe(path, partial(_context_value, value))
         elif nature is Nature.FIXED and isinstance(value, (str, bytes, int, float, complex)):
@@ -342,14 +344,24 @@ class Snapshot:
     def _visit_attributes(self, path: Path, value: object, traits: Traits, deep: bool) -> Any:
         """Their names, or None if it can have none."""
         kind = type(value)
-        for slot in traits.slots:
-            if slot.__name__ not in self.ignored:
+        is_bare = kind is OrderedDict or traits.nature is Nature.THREAD_LOCAL
+        attributes = None if is_bare else attributes_of(value)
+        # The collector shows every attribute at once, so it is no use where some may change.
+        at_once = traits.nature is Nature.PLAIN and not (self.ignored or self._undo)
+        if at_once:
+            self._watch.parts(value)
+        elif not is_bare and traits.nature not in (Nature.TENSOR, Nature.FUNCTION):
+            self._watch_holder(value)
+        slots = [
+            (slot, _slot_contents(slot, value)) for slot in traits.slots if slot.__name__ not in self.ignored
+        ]
+        for slot, contents in slots:
+            if at_once and contents is not MISSING:
+                self._pending.append(((path, ".", slot.__name__), contents, deep))
+            else:
                 self._read_slot((path, ".", slot.__name__), value, slot, deep)
         if traits.is_users:
             self._pending.append((path, kind, True))
-        if kind is OrderedDict or traits.nature is Nature.THREAD_LOCAL:
-            return None
-        attributes = self._watch_instance(value)
         if attributes is None:
             return () if traits.slots else None
         if self._undo and deep:
@@ -371,18 +383,12 @@ class Snapshot:
         self._follow(path, ".", [(name, attributes[name]) for name in names], deep)
         return names
 
-    def _watch_instance(self, value: object) -> dict[str, object] | None:
-        """Watch for another `__class__` or `__dict__`, and return the latter."""
-        kind, attributes = type(value), attributes_of(value)
-        if kind is not native_base(kind):
-            self._watch.class_of(value)
-        if attributes is None or kind is types.FunctionType or issubclass(kind, torch.Tensor):
-            return attributes
-        if kind.__getattribute__ is object.__getattribute__:
-            self._watch.attribute(value, "__dict__")
-        else:
+    def _watch_holder(self, value: object) -> None:
+        """For another `__class__` or `__dict__`, where a change of one attribute must not count."""
+        if is_mutable(type(value)):
+            self._watch.same_object(partial(type, value))
+        if attributes_of(value) is not None:
             self._watch.same_object(partial(attributes_of, value))
-        return attributes
 
     def _follow(self, path: Path, separator: str, items: Iterable[tuple[object, object]], deep: bool) -> None:
         for key, value in items:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import reduce
@@ -31,10 +32,9 @@ class _Objects:
         self.seen.extend(objects)
         self._identities = b""
 
-    def are(self, now: Iterable[object]) -> bool:
-        """Given as many as were found."""
+    def are(self, now: list[Any]) -> bool:
         if len(self.seen) <= _FEW:
-            return all(map(is_, now, self.seen))
+            return len(now) == len(self.seen) and all(map(is_, now, self.seen))
         self._identities = self._identities or cpython.identities(self.seen)
         return cpython.identities(now) == self._identities
 
@@ -45,12 +45,15 @@ class _Contents(_Objects):
     def __init__(self) -> None:
         super().__init__()
         self.containers: list[Collection[object]] = []
+        self._measured: list[Collection[object]] = []
         self._sizes: list[int] = []
 
-    def add(self, container: Collection[object]) -> None:
-        self.containers.append(container)
-        self._sizes.append(len(container))
-        self.extend(container)
+    def add(self, *views: Collection[object]) -> None:
+        """Those that are given together always have one size."""
+        self.containers += views
+        self._measured.append(views[0])
+        self._sizes.append(len(views[0]))
+        self.extend(chain(*views))
 
     def untouched(self) -> bool:
         return self._same_sizes() and self.are(reduce(iadd, self.containers, []))
@@ -60,37 +63,48 @@ class _Contents(_Objects):
         return zip(self.seen, now, strict=False)
 
     def _same_sizes(self) -> bool:
-        return list(map(len, self.containers)) == self._sizes
+        return list(map(len, self._measured)) == self._sizes
 
 
-class _Lookups(_Objects):
-    """Owners and names, and what `look_up` found under each."""
+class _Parts(_Objects):
+    """Objects, and all that each shows the garbage collector, which asks them in one C loop."""
 
-    def __init__(self, look_up: Callable[[Any, Any, object], object]) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self._look_up = look_up
-        self._owners: list[object] = []
-        self._names: list[object] = []
+        self.owners: list[object] = []
 
-    def add(self, owner: object, name: object, value: object) -> None:
-        self._owners.append(owner)
-        self._names.append(name)
+    def add(self, owner: object) -> None:
+        self.owners.append(owner)
+        self.extend(gc.get_referents(owner))
+
+    def untouched(self) -> bool:
+        return self.are(gc.get_referents(*self.owners))
+
+
+class _Entries(_Objects):
+    """Single keys of dictionaries, and what was found under each."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._spaces: list[dict[Any, object]] = []
+        self._keys: list[object] = []
+
+    def add(self, space: dict[Any, object], key: object, value: object) -> None:
+        self._spaces.append(space)
+        self._keys.append(key)
         self.extend((value,))
 
     def untouched(self) -> bool:
-        return self.are(self._now())
+        return self.are(self.now())
 
-    def pairs(self) -> Iterator[tuple[object, object]]:
-        return zip(self.seen, self._now(), strict=True)
-
-    def _now(self) -> Iterator[object]:
-        return map(self._look_up, self._owners, self._names, repeat(MISSING))
+    def now(self) -> list[object]:
+        return [*map(dict.get, self._spaces, self._keys, repeat(MISSING))]
 
 
 class _Versions:
     """Dictionaries have version numbers before Python 3.13. Their contents count only when one has moved on."""
 
-    def __init__(self, contents: _Contents | _Lookups) -> None:
+    def __init__(self, contents: _Contents | _Entries) -> None:
         self._contents = contents
         self._dicts: dict[int, Mapping[Any, object]] = {}
         self._versions: list[int] = []
@@ -115,10 +129,8 @@ class Watchlist:
         self.tensors: list[torch.Tensor] = []
         self._empty: list[Collection[object]] = []
         self._others, self._of_dicts = _Contents(), _Contents()
-        self._entries, self._attributes = _Lookups(dict.get), _Lookups(getattr)
+        self._entries, self._parts, self._cells = _Entries(), _Parts(), _Parts()
         self._dicts, self._spaces = _Versions(self._of_dicts), _Versions(self._entries)
-        self._instances: list[object] = []
-        self._classes = _Objects()
         self._probes: list[tuple[Callable[[], object], object]] = []
         self._readings: list[tuple[Callable[[], object], object]] = []
         self._addresses: list[int] = []
@@ -138,8 +150,7 @@ class Watchlist:
             self.items(mapping if type(mapping) in _PLAIN else keys)
             return
         versioned = type(mapping) is dict  # An `OrderedDict` can change its order and keep its version.
-        for view in (keys, values):
-            (self._of_dicts if versioned else self._others).add(view)
+        (self._of_dicts if versioned else self._others).add(keys, values)
         if versioned:
             self._dicts.add(mapping)
 
@@ -147,13 +158,13 @@ class Watchlist:
         self._entries.add(space, key, value)
         self._spaces.add(space)
 
-    def attribute(self, owner: object, name: str) -> None:
-        """Looking it up must run no Python."""
-        self._attributes.add(owner, name, getattr(owner, name, MISSING))
+    def parts(self, owner: object) -> None:
+        """A function's code and defaults, a class's bases, or an instance's class, `__dict__` and slots."""
+        self._parts.add(owner)
 
-    def class_of(self, instance: object) -> None:
-        self._instances.append(instance)
-        self._classes.extend((type(instance),))
+    def cell(self, cell: object) -> None:
+        """One that is not empty."""
+        self._cells.add(cell)
 
     def same_object(self, read: Callable[[], object]) -> object:
         self._probes.append((read, value := read()))
@@ -170,9 +181,7 @@ class Watchlist:
         self._same_layouts = None
 
     def untouched(self) -> bool:
-        if self._instances and not self._classes.are(map(type, self._instances)):
-            return False  # First, since another class may run Python for the lookups below.
-        if self._attributes.seen and not self._attributes.untouched():
+        if not (self._parts.untouched() and self._cells.untouched()):
             return False
         if (self._of_dicts.seen and not self._dicts.untouched()) or any(self._empty):
             return False
@@ -190,10 +199,12 @@ class Watchlist:
 
     def replaced_a_plain_value(self) -> bool:
         """True if one gave way to a different one, which needs no new walk to see."""
+        cells = gc.get_referents(*self._cells.owners)
         pairs = chain(
             self._of_dicts.pairs(),
             self._others.pairs(),
-            self._entries.pairs(),
+            zip(self._entries.seen, self._entries.now(), strict=True),
+            zip(self._cells.seen, cells if len(cells) == len(self._cells.seen) else (), strict=False),
             ((value, read()) for read, value in self._probes),
         )
         return any(old is not new and constant(old) not in (None, constant(new)) for old, new in pairs)
@@ -211,4 +222,4 @@ class Watchlist:
 
 
 def _layout(tensor: torch.Tensor) -> object:
-    return tensor.shape, tensor.stride(), tensor.dtype, tensor.requires_grad
+    return type(tensor), tensor.shape, tensor.stride(), tensor.dtype, tensor.requires_grad

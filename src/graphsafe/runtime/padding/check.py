@@ -47,6 +47,7 @@ class PaddingCheck:
             state = Snapshot(all_roots(function, real), ignored=route.ignored)
         self._comparison = Comparison(self._journal, real, state, False, padding.spare)
         self._echo = SectionEcho(self._journal, state.storages, rehearsing=True)
+        self._journal.disregard(stand_in.untyped_storage() for _, stand_in in padded.pairs)
         self.leak: Fallback | None = None
 
     def run(self, *, keep: bool = True) -> Any:

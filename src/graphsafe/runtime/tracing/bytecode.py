@@ -7,6 +7,7 @@ import enum
 import inspect
 import sys
 import weakref
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from functools import cached_property, partial
 from types import CodeType
@@ -129,6 +130,18 @@ class Program:
                 steps[offset] = Step(action, self.variables + depths[it.offset] - count, count, detail)
             keywords = () if it.opname == "CALL" else keywords
         return steps
+
+    @cached_property
+    def forwarding_steps(self) -> dict[int, Step]:
+        """Only the calls of the form `function(*args, **kwargs)`."""
+        return {at: step for at, step in self.steps.items() if step.action is Action.CALL_UNPACKED}
+
+    def is_forwarding(self, offset: int) -> bool:
+        return self.running_at(offset).opname == "CALL_FUNCTION_EX"
+
+    def running_at(self, offset: int) -> dis.Instruction:
+        """A frame that waits for a call may point into the instruction's cache."""
+        return self.instructions[bisect_right(self.instructions, offset, key=lambda it: it.offset) - 1]
 
     def after(self, instruction: dis.Instruction) -> Iterator[tuple[int, bool]]:
         """The offsets that may run next if nothing is raised, each with whether it is a jump."""

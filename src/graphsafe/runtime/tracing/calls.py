@@ -9,6 +9,7 @@ import types
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from inspect import getattr_static
 from types import FrameType
@@ -246,17 +247,18 @@ class Calls(Launches):
             module = sys.modules.get(callee.__module__)
             getter = getattr(module, callee.__name__.replace("set", "get"), None)
             args, kwargs = args[:-1], {}
-        read = partial(getter or int, *args, **kwargs)
-        try:
-            key = id(getter), *args, *kwargs.items()
-            repeats = getter is not None and not tensors_in(args) and read() == read()
-            hash(key)
-        except (TypeError, RuntimeError):
-            repeats = False
-        if repeats:
-            self.reads.state.guard_value(f"{name}()", key, read)
-        elif not tensors_in(args):  # What it says of a tensor follows from the tensor's layout.
-            self.unaccounted(frame, name)
+        values = (*args, *kwargs.values())
+        if tensors_in(values):
+            return  # What it says of a tensor follows from the tensor's layout.
+        with suppress(TypeError, RuntimeError):
+            if (
+                getter
+                and all(map(constant, values))
+                and (read := partial(getter, *args, **kwargs))() == read()
+            ):
+                self.reads.state.guard_value(f"{name}()", (id(getter), *args, *kwargs.items()), read)
+                return
+        self.unaccounted(frame, name)
 
     def _attribute(self, frame: FrameType, args: Args, kwargs: Keywords) -> None:
         if len(args) < 2:

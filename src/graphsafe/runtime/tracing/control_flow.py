@@ -7,7 +7,6 @@ import contextlib
 import dis
 import sys
 import types
-from bisect import bisect_right
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any, NamedTuple
@@ -100,8 +99,7 @@ def raises_if_true(frame: FrameType | None) -> bool:
     """Whether this frame, or one that it returns it to, raises an error only if its present call is true."""
     while frame is not None:
         program = program_of(frame.f_code)
-        at = bisect_right(program.instructions, frame.f_lasti, key=lambda it: it.offset)
-        use, negated = _first_use(program, at)
+        use, negated = _first_use(program, program.index[program.running_at(frame.f_lasti).offset] + 1)
         if use is not None and tests_truth(use):
             branches = {jump: start for start, jump in program.after(use)}
             jumps = ("_TRUE" in use.opname) != negated

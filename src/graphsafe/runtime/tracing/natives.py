@@ -68,7 +68,7 @@ _RULES = (
     (Deed.NOTHING, r"(functools\.partial|types\.SimpleNamespace|_?functools\._lru_cache_wrapper)\.__(new|init)__"),
     (Deed.NOTHING, r"_contextvars\.(ContextVar|Token)\.\w+|_abc\..*|_?typing\..*|types\.(GenericAlias|UnionType).*"),
     (Deed.NOTHING, r"sys\.(intern|exc_info|exception|getsizeof|audit|get(filesystem|default)encod\w+)"),
-    (Deed.NOTHING, r"_?io\.text_encoding|_thread\.allocate_lock|_warnings\._filters_mutated\w*|_weakref\._remove_dead_weakref"),
+    (Deed.NOTHING, r"gc\.collect|_?io\.text_encoding|_thread\.allocate_lock|_warnings\._filters_mutated\w*|_weakref\._remove_dead_weakref"),
     (Deed.STORES, rf"{_CONTAINER}\.(append\w*|insert|add|pop\w*|discard|clear|copy|keys|values|items|move_to_end)"),
     (Deed.STORES, rf"{_CONTAINER}\.__(getitem|setitem|delitem|len|iter|reversed)__|builtins\.generator\.send"),
     (Deed.COPIES, rf"{_CONTAINER}\.(__new__|__init__|extend\w*|update|fromkeys)"),
@@ -85,19 +85,22 @@ _RULES = (
     # Operators reach the dispatcher, where they are logged.
     (Deed.COMPUTES, rf"({_TENSOR}|torch\.(_nn|_linalg|_fft|_special|_sparse|_nested|tensortype))\.\w+"),
     (Deed.COMPUTES, r"torch\.(Size|device|dtype|finfo|iinfo|return_types\.\w+|_FunctionBase|DispatchKeySet)\.\w+"),
-    (Deed.COMPUTES, r"torch\.((\w+Tensor|_LegacyVariableBase)\.__new__|_infer_size|_from_dlpack|(Module|Parameter|Buffer)Dict\.\w+)"),
+    (Deed.COMPUTES, r"torch\.((\w+Tensor|_LegacyVariableBase)\.__new__|_infer_size|_group_tensors_by\w+|_from_dlpack|(Module|Parameter|Buffer)Dict\.\w+)"),
     (Deed.COMPUTES, r"torch\.(ScriptModule\.\w*(attr|method)|StorageBase\.(nbytes|size|__len__))"),
-    (Deed.NOTHING, rf"{_STREAMS}\.\w+|torch\._(cuda|accelerator)_\w*(Stream|Device|DeviceIndex|DeviceCount)"),
+    (Deed.NOTHING, rf"{_STREAMS}\.\w+|torch\._(cuda|accelerator)_\w*(Stream\w*|Device(Index|Count)?)"),
     (Deed.NOTHING, r"torch\.(_get_device_properties|_cuda_isInBadFork|_log_api_usage\w+|_nvtx\.\w+|_itt\.\w+)"),
     (Deed.NOTHING, r"torch\.(_distributed_c10d|distributed\.distributed_c10d)\.(ProcessGroup\w*|Work|\w+Op\w*)\.\w+"),
     # The key holds these modes, and a call that leaves one changed has a side effect.
     (Deed.NOTHING, r"torch\.\w*(autocast|grad_enabled|inference_mode|sdp_(use|enabled|priority)|tracing)\w*"),
     (Deed.NOTHING, r"torch\.(\w*(torch_function|torch_dispatch|dispatch_stack|function_stack|_dispatch_)\w*)"),
-    (Deed.NOTHING, r"torch\.(_InferenceMode|_?Disable\w+|_(Ex|In)cludeDispatchKeyGuard|_AutoDispatchBelow\w+)\.\w+"),
+    (Deed.NOTHING, r"torch\.(_InferenceMode|_?Disable\w+|\w+DispatchKeyGuard|_Auto\w+|_Restore\w+)\.\w+"),
     (Deed.NOTHING, r"torch\.(_functorch\.\w+|_are_functorch_\w+|_dynamo\.eval_frame\.\w+|_profiler\..*)"),
     (Deed.COMPUTES, r"torch\.[\w.]+\.__(eq|ne|hash|int|index|repr|str)__"),  # Mostly of enumerations.
-    (Deed.GETS, r"torch\.(\w+\.)?(_?(get|is|has|are)_\w+|\w+_(get|is|has|can)[A-Z_]\w+|\w+_(enabled|available))"),
-    (Deed.SETS, r"torch\.\w*set_\w+"),
+    (Deed.COMPUTES, r"torch\.(_can_use_\w+_attention|_SDPAParams\.\w+)"),
+    (Deed.NOTHING, r"torch\.(_autograd\._(push|pop|top)_\w+|_current_(graph_task_id|autograd_node)|_cuda_sleep)"),
+    (Deed.UNKNOWN, r"torch\.\w*(Stats|MemoryInfo)"),
+    (Deed.SETS, r"torch\.(\w*_)?set_\w+"),
+    (Deed.GETS, r"torch\.(\w+\.)?(_(cuda|accelerator|jit|mps|xpu))?_?(get|is|has|can)[A-Z_]\w+"),
 )  # fmt: skip
 
 

@@ -37,6 +37,7 @@ class _Role(enum.Enum):
     USER = enum.auto()
     LIBRARY = enum.auto()  # It is followed if its caller is.
     MACHINERY = enum.auto()  # It is not followed, though the user's functions that it calls are.
+    FORWARDER = enum.auto()  # Machinery round a callable of the user's. Only its call of that is followed.
     OWN = enum.auto()
     SET_UP = enum.auto()  # Importing and compiling, which are no part of what the function does.
     LAUNCH = enum.auto()  # Likewise compiles and tunes, on first use.
@@ -67,6 +68,10 @@ _ROLES = {
     ("subprocess", "__init__"): _Role.HAND_OFF,
     ("torch.cuda.streams", "record"): _Role.EVENT,
     ("torch.cuda.streams", "wait"): _Role.EVENT,
+    ("torch._compile", "inner"): _Role.FORWARDER,
+    ("torch._dynamo.eval_frame", "_fn"): _Role.FORWARDER,
+    ("torch._dynamo.eval_frame", "compile_wrapper"): _Role.FORWARDER,
+    ("torch._dynamo.external_utils", "inner"): _Role.FORWARDER,
     ("functools", "__get__"): _Role.MACHINERY,  # Python 3.11 takes a lock in `cached_property`.
     ("collections", "namedtuple"): _Role.MACHINERY,
     ("inspect", "signature"): _Role.MACHINERY,
@@ -152,7 +157,7 @@ class Tracer:
             return None
         try:
             mode = self._modes[id(frame)] = self._mode_of(frame, role)
-            return self._begin(frame) if mode is _Mode.FOLLOWED else None
+            return self._begin(frame, role) if mode is _Mode.FOLLOWED else None
         except HazardError:
             raise
         except Exception as error:
@@ -210,6 +215,12 @@ class Tracer:
         above = _Mode.PASSED
         if caller is not None and (caller_role := self._role_of(caller)) is not _Role.OWN:
             above = self._modes.get(id(caller), _Mode.PASSED)
+            if (
+                caller_role is _Role.FORWARDER
+                and above is _Mode.FOLLOWED
+                and not program_of(caller.f_code).is_forwarding(caller.f_lasti)
+            ):
+                above = _Mode.PASSED
             if caller_role is _Role.LAUNCH and role is _Role.USER:
                 return _Mode.FOLLOWED  # A grid or a heuristic.
         elif self._in_launch:
@@ -233,12 +244,12 @@ class Tracer:
             if calls and above is _Mode.FOLLOWED:
                 self._summarise(frame, calls)
             return _Mode.MUTED
-        elif role is _Role.SAVED_STATE and caller is not None and private.original_of(caller.f_code):
+        elif role is _Role.SAVED_STATE and caller is not None and _is_compiler(caller):
             return _Mode.MUTED
         if role is _Role.USER and above is not _Mode.FOLLOWED and listener.in_operator and calls:
             calls.reads.on_kernel(frame)
         is_followed = role is _Role.USER or (
-            above is _Mode.FOLLOWED and role in (_Role.LIBRARY, _Role.SAVED_STATE)
+            above is _Mode.FOLLOWED and role in (_Role.LIBRARY, _Role.SAVED_STATE, _Role.FORWARDER)
         )
         return _Mode.FOLLOWED if is_followed else _Mode.PASSED
 
@@ -252,8 +263,10 @@ class Tracer:
                 listener.mute(True)
         return _Mode.MUTED
 
-    def _begin(self, frame: FrameType) -> hooks.Steps:
+    def _begin(self, frame: FrameType, role: _Role) -> hooks.Steps:
         code = frame.f_code
+        if role is _Role.FORWARDER:
+            return program_of(code).forwarding_steps
         if self._calls and not self._listener.in_section and not private.original_of(code):
             self._calls.reads.on_function(frame)
         return program_of(code).steps
@@ -297,6 +310,10 @@ def _classify(frame: FrameType) -> _Role:
     if code is hooks.follow.__code__ or not is_library(module) or str(module).startswith(_LAYERS):
         return _Role.USER
     return _Role.OWN if is_runtime(module) else _Role.MACHINERY if is_machinery(module) else _Role.LIBRARY
+
+
+def _is_compiler(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "compile_wrapper" or private.original_of(frame.f_code) is not None
 
 
 def _handlers_of(calls: Launches, reads: Reads | None) -> list[Any]:
