@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.graphs import assert_same, replays, settle
+from support.graphs import Hidden, assert_same, replays, settle
 from support.plans import overlapping, schedules, spoil_plans, without_waits_between_streams
 from support.process import run_code
 
@@ -153,7 +153,7 @@ def test_nothing_crosses_a_barrier(device, middle):
 def test_a_collective_is_a_barrier(device, tmp_path):
     code = """
         import sys, torch, torch.distributed as dist
-        from support.graphs import settle
+        from support.graphs import Hidden, settle
         from support.plans import overlapping
         from graphsafe import graphed
 
@@ -354,10 +354,11 @@ def test_one_stream_loads_none_of_this(device):
 
 def test_a_cpu_keeps_the_programs_order_unless_it_is_given_a_number():
     calls = []
+    hidden = Hidden(calls)
 
     @torch.library.custom_op("test_branches::note", mutates_args=())
     def note(x: torch.Tensor, name: int) -> torch.Tensor:
-        calls.append(name)
+        hidden.value.append(name)
         return x.clone()
 
     def orders(streams):

@@ -43,6 +43,7 @@ CATALOG = {
     "scheduling": Entry("scheduling:tenfold"),
     "call": Entry("runtime:call"),
     "bert": Entry("runtime:bert"),
+    "guards": Entry("runtime:guards", repeats=21),
     "accelerate": Entry("runtime:generate", _LLAMA),
     "churn": Entry("runtime:churn", repeats=1),
     "streams": Entry("streams:calls", PROGRAMS, shrinks=False),

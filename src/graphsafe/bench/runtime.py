@@ -42,6 +42,18 @@ def bert(subject: Subject, job: Job) -> list[Row]:
 
 
 @torch.no_grad()
+def guards(subject: Subject, job: Job) -> list[Row]:
+    """The check of a model's modules, weights and classes, with next to no work beside it."""
+    with subject.setup.device:
+        model = transformers.BertModel(transformers.BertConfig(hidden_size=12, intermediate_size=12)).eval()
+    x = subject.setup.random(1)
+    steps = [graphed(lambda x: x + model.training, frozen=it, strict=True) for it in (False, True)]
+    timers = [partial(seconds_a_call, partial(step, x), x.device, most_calls=500) for step in steps]
+    guarded, frozen = in_turns(job, *timers)
+    return [Row("the guards of BERT-base", "us", (guarded - frozen) * 1e6, {})]
+
+
+@torch.no_grad()
 def generate(subject: Subject, job: Job) -> list[Row]:
     subject.require_context(job, WORKLOADS["latency"])
     subject.release()

@@ -134,7 +134,7 @@ def _is_native(kind: type) -> bool:
 
 
 def _nature(kind: type) -> Nature:
-    if issubclass(kind, Opaque):
+    if issubclass(kind, Opaque) or (issubclass(kind, types.ModuleType) and is_machinery(kind.__module__)):
         return Nature.TRUSTED
     for bases, nature in _NATURES:
         if issubclass(kind, bases):

@@ -27,6 +27,7 @@ from graphsafe.runtime.guards.watchlist import MISSING
 from graphsafe.runtime.operators import tensors_in
 from graphsafe.runtime.report import Fallback
 from graphsafe.runtime.source import is_library, user_line
+from graphsafe.runtime.structure import constant
 from graphsafe.runtime.tracing import natives
 from graphsafe.runtime.tracing.bytecode import ITERATE, SHOW, TRUTH
 from graphsafe.runtime.tracing.caches import Caches
@@ -64,12 +65,15 @@ class Launches:
     """Hears what bypasses the dispatcher: reads on the host, waits, and native code that is given tensors."""
 
     def __init__(self, listener: Listener) -> None:
+        self.latest: object = None  # The last Python function that an instruction called.
         self._listener = listener
         self._exposed_at = -1  # How many operations had run when an address or a stream was last taken.
 
     def on_call(self, frame: FrameType, keywords: tuple[str, ...] | None, *operands: Any) -> None:
         callee, *args = [it for it in operands if it is not cpython.EMPTY]
-        if type(callee) is not types.FunctionType:
+        if type(callee) is types.FunctionType:
+            self.latest = callee
+        else:
             names: tuple[str, ...] = args.pop() if keywords is None else keywords
             first = len(args) - len(names)
             self.call(frame, callee, args[:first], dict(zip(names, args[first:], strict=True)))
@@ -94,7 +98,9 @@ class Launches:
             self.call(frame, callee.func, (*callee.args, *args), {**callee.keywords, **kwargs})
         elif kind in natives.FUNCTION_TYPES:
             self.native(frame, callee, *natives.name_of(callee, args), kwargs)
-        elif kind is not types.FunctionType:
+        elif kind is types.FunctionType:
+            self.latest = callee
+        else:
             self.call_object(frame, callee, args, kwargs)
 
     def call_object(self, frame: FrameType, callee: Any, args: Args, kwargs: Keywords) -> None:

@@ -43,7 +43,7 @@ class _Role(enum.Enum):
     LAUNCH = enum.auto()  # Likewise compiles and tunes, on first use.
     HAND_OFF = enum.auto()
     EVENT = enum.auto()
-    SAVED_STATE = enum.auto()  # Dynamo keeps Python's generator as it is while it compiles.
+    SAVED_STATE = enum.auto()  # Dynamo calls these from C, to keep Python's generator as it was.
     SUMMARY = enum.auto()  # One guard or one effect stands for all that it does.
 
 
@@ -244,7 +244,7 @@ class Tracer:
             if calls and above is _Mode.FOLLOWED:
                 self._summarise(frame, calls)
             return _Mode.MUTED
-        elif role is _Role.SAVED_STATE and caller is not None and _is_compiler(caller):
+        elif role is _Role.SAVED_STATE and not (calls and calls.latest is cpython.function_of(frame)):
             return _Mode.MUTED
         if role is _Role.USER and above is not _Mode.FOLLOWED and listener.in_operator and calls:
             calls.reads.on_kernel(frame)
@@ -310,10 +310,6 @@ def _classify(frame: FrameType) -> _Role:
     if code is hooks.follow.__code__ or not is_library(module) or str(module).startswith(_LAYERS):
         return _Role.USER
     return _Role.OWN if is_runtime(module) else _Role.MACHINERY if is_machinery(module) else _Role.LIBRARY
-
-
-def _is_compiler(frame: FrameType) -> bool:
-    return frame.f_code.co_name == "compile_wrapper" or private.original_of(frame.f_code) is not None
 
 
 def _handlers_of(calls: Launches, reads: Reads | None) -> list[Any]:
