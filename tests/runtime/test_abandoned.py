@@ -6,7 +6,7 @@ from functools import cache, partial, reduce
 
 import pytest
 import torch
-from support.graphs import blamed, replays
+from support.graphs import Hidden, blamed, replays
 
 from graphsafe import eager, graphed
 from graphsafe.runtime.capture_stream import CaptureStream
@@ -17,10 +17,10 @@ pytestmark = pytest.mark.gpu
 
 def after_a_divergence(rest):
     """The result of `rest`, in a call whose capture it ends."""
-    unseen, x = threading.local(), torch.ones(1, device="cuda")  # No guard sees into it.
-    step = graphed(lambda x: (x.abs(), unseen.rest()) if hasattr(unseen, "rest") else x + 1)
+    unseen, x = Hidden(), torch.ones(1, device="cuda")
+    step = graphed(lambda x: (x.abs(), unseen.value()) if unseen.value else x + 1)
     step(x)
-    unseen.rest = rest
+    unseen.value = rest
     _, result = step(x)
     assert blamed(step)[0] == "H13"
     return result
@@ -112,22 +112,30 @@ def test_a_section_runs_on_the_stream_that_an_eager_call_would_use():
         assert after_a_divergence(rest) == rest() == (caller, side)
 
 
+def pause(opened, added):
+    """The locks come from where no guard looks, so they pass for the call's own."""
+    opened.release()
+    added.acquire(timeout=60)
+
+
 def additions_during_another_threads_capture():
     """A section adds once, on its function's stream. The other thread's graph then replays three times."""
-    unseen, opened, added = threading.local(), threading.Lock(), threading.Lock()
+    unseen, opened, added = Hidden(), threading.Lock(), threading.Lock()
     opened.acquire(), added.acquire()
     x, count = torch.ones(1, device="cuda"), torch.zeros(1, device="cuda")
 
     @graphed(streams=1, strict=True)
     def other(x):
-        vars(unseen).pop("action", lambda: None)()
+        if unseen.value:
+            pause(*unseen.value)
         return x + 1
 
     @torch.no_grad()
     def capture_other():
         other(x)  # A thread's first call is eager.
-        unseen.action = lambda: (opened.release(), added.acquire(timeout=60))
+        unseen.value = opened, added
         other(x)
+        unseen.value = None
 
     @eager
     def add_during_that_capture(stream):

@@ -191,6 +191,8 @@ def test_padding_that_leaks_never_reaches_a_result(device, name, monkeypatch):
 
 def test_a_leak_at_some_lengths_is_found_at_the_first_of_them(device):
     model = convolutions((2, 2), (3, 1, 1)).to(device)  # An odd length leaves half a window.
+    for weight in model.parameters():
+        weight.fill_(1)
     step = graphed(model, buckets=Bucket([32], {"input": (2, 0.0)}))
     for length in (8, 10, 12, 14, 12, 11, 11, 13):
         x = torch.randn(1, 1, length, device=device)

@@ -6,7 +6,7 @@ import weakref
 
 import pytest
 import torch
-from support.graphs import replays, settle
+from support.graphs import Hidden, replays, settle
 from support.process import run_code
 
 from graphsafe import graphed
@@ -65,19 +65,17 @@ def test_a_heap_that_the_application_froze_stays_frozen():
 
 @pytest.mark.gpu
 def test_a_graph_dropped_inside_a_capture_is_destroyed_after_it():
-    import logging
-
-    hidden, x = logging.Logger("outside the guards"), torch.ones(2, device="cuda")
+    hidden, x = Hidden(), torch.ones(2, device="cuda")
 
     @graphed(strict=True)
     def step(x):
         y = x + 1
-        hidden.other = None
+        hidden.value = None
         return y * 2
 
     step(x)
-    hidden.other = graphed(torch.neg)
-    settle(hidden.other, torch.neg, x)
+    hidden.value = graphed(torch.neg)
+    settle(hidden.value, torch.neg, x)
     assert [step(x)[0].item() for _ in range(2)] == [4, 4]
     assert replays(step) == 2
 

@@ -1,7 +1,6 @@
 """What no graph can hold runs eagerly, with a record that names the line."""
 
 import operator
-import os
 import random
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -154,14 +153,16 @@ def test_the_environment_overrides_every_call_site(monkeypatch):
         step(x)
 
 
-def test_an_inner_key_is_not_ignored(device, monkeypatch):
+def test_an_inner_key_is_not_ignored(device):
+    hidden = Hidden()
+
     def scale(x):
-        return int(os.environ["GRAPHSAFE_TEST_SCALE"])
+        return hidden.value
 
     inner, x = graphed(lambda x: x * scale(x), key=scale), torch.ones(1, device=device)
     unkeyed, keyed = graphed(lambda x: inner(x) + 1), graphed(lambda x: inner(x) + 1, key=scale)
     for value in (1, 1, 1, 5, 5):
-        monkeypatch.setenv("GRAPHSAFE_TEST_SCALE", str(value))
+        hidden.value = value
         assert unkeyed(x) == keyed(x) == value + 1
     assert (blamed(unkeyed)[0], replays(keyed)) == ("H10", 3)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
@@ -17,6 +16,7 @@ from graphsafe.runtime.capture_stream import CaptureStream
 from graphsafe.runtime.memory import Layout, as_bytes
 from graphsafe.runtime.player import Player
 from graphsafe.runtime.tape import Tape
+from graphsafe.runtime.tracing.warned import silenced
 
 if TYPE_CHECKING:
     from graphsafe.runtime.parallel.schedule import Schedule
@@ -237,8 +237,7 @@ class CudaRecording(Recording):
 
     def _end(self) -> None:
         self._open = False
-        with torch.cuda.stream(self._stream), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "The CUDA Graph is empty")
+        with torch.cuda.stream(self._stream), silenced():  # torch warns of an empty graph.
             try:
                 self._graph.capture_end()
             except RuntimeError:

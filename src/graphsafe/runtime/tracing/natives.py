@@ -85,7 +85,7 @@ _RULES = (
     # Operators reach the dispatcher, where they are logged.
     (Deed.COMPUTES, rf"({_TENSOR}|torch\.(_nn|_linalg|_fft|_special|_sparse|_nested|tensortype))\.\w+"),
     (Deed.COMPUTES, r"torch\.(Size|device|dtype|finfo|iinfo|return_types\.\w+|_FunctionBase|DispatchKeySet)\.\w+"),
-    (Deed.COMPUTES, r"torch\.((\w+Tensor|_LegacyVariableBase)\.__new__|_infer_size|_group_tensors_by\w+|_from_dlpack|(Module|Parameter|Buffer)Dict\.\w+)"),
+    (Deed.COMPUTES, r"torch\.((\w+Tensor|_LegacyVariableBase)\.__new__|_infer_size|_scatter|_gather|_group_tensors_by\w+|_from_dlpack|(Module|Parameter|Buffer)Dict\.\w+)"),
     (Deed.COMPUTES, r"torch\.(ScriptModule\.\w*(attr|method)|StorageBase\.(nbytes|size|__len__))"),
     (Deed.NOTHING, rf"{_STREAMS}\.\w+|torch\._(cuda|accelerator)_\w*(Stream\w*|Device(Index|Count)?)"),
     (Deed.NOTHING, r"torch\.(_get_device_properties|_cuda_isInBadFork|_log_api_usage\w+|_nvtx\.\w+|_itt\.\w+)"),

@@ -73,6 +73,7 @@ _ROLES = {
     ("torch._dynamo.eval_frame", "compile_wrapper"): _Role.FORWARDER,
     ("torch._dynamo.external_utils", "inner"): _Role.FORWARDER,
     ("functools", "__get__"): _Role.MACHINERY,  # Python 3.11 takes a lock in `cached_property`.
+    ("torch.cuda", "get_device_properties"): _Role.MACHINERY,
     ("collections", "namedtuple"): _Role.MACHINERY,
     ("inspect", "signature"): _Role.MACHINERY,
     ("inspect", "getfullargspec"): _Role.MACHINERY,
@@ -221,8 +222,8 @@ class Tracer:
                 and not program_of(caller.f_code).is_forwarding(caller.f_lasti)
             ):
                 above = _Mode.PASSED
-            if caller_role is _Role.LAUNCH and role is _Role.USER:
-                return _Mode.FOLLOWED  # A grid or a heuristic.
+            if caller_role is _Role.LAUNCH and role is _Role.USER and "__name__" in frame.f_globals:
+                return _Mode.FOLLOWED  # A grid or a heuristic. What Triton writes itself has no module.
         elif self._in_launch:
             above = _Mode.MUTED
         if role is _Role.SET_UP or (role is _Role.LAUNCH and above is not _Mode.MUTED):

@@ -69,7 +69,7 @@ class _OnThisThread:
 
 @contextmanager
 def silenced() -> Iterator[None]:
-    """For a second run of one call. `catch_warnings` would silence every thread, and forget what was shown."""
+    """Ignore this thread's warnings. `catch_warnings` would silence every thread, and forget what was shown."""
     filters: Any = warnings.filters
     entry = ("ignore", None, Warning, _OnThisThread(), 0)
     try:
