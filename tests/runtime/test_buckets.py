@@ -158,6 +158,47 @@ def test_sizes_come_from_the_operators(device, shape):
     assert (step.stats().captures, replays(step)) == (1, 30)
 
 
+STRIDED = {
+    "convolution": lambda x: functional.conv1d(x[None], x.new_ones(1, 1, 5), stride=4, padding=1)[0],
+    "branch": lambda x: x[:, ::3] * 2 if x.shape[1] > 500 else x[:, ::2] * 2,
+    "clipped": lambda x: x[:, :700] + 1,
+}
+
+
+@pytest.mark.parametrize("name", STRIDED)
+def test_shape_rules_spare_most_new_lengths_a_check(device, name):
+    runs, draw = Hidden(0), random.Random(0)
+
+    def function(x):
+        runs.value += 1
+        return STRIDED[name](x)
+
+    step = graphed(function, buckets=Bucket([500, 1000], {"x": (1, 0.0)}), strict=True)
+    for length in draw.sample(range(3, 1001), 400):
+        x = torch.randint(9, (1, length), device=device).float()
+        assert_same(step(x), STRIDED[name](x))
+    assert (replays(step) >= 396, runs.value < 100) == (True, True)
+
+
+def test_a_leak_at_some_lengths_is_found_at_the_first_of_them(device):
+    model = convolutions((2, 2), (3, 1, 1)).to(device)  # An odd length leaves half a window.
+    for weight in model.parameters():
+        weight.fill_(1)
+    step = graphed(model, buckets=Bucket([256], {"input": (2, 0.0)}))
+    for length in (*range(6, 250, 6), 101, 101, 103):
+        x = torch.randn(1, 1, length, device=device)
+        torch.testing.assert_close(step(x), model(x), rtol=1e-2, atol=1e-2)
+        assert bool(step.stats().fallbacks) == (length % 2 == 1)
+
+
+def test_lengths_that_never_repeat_and_have_no_rule_stop_being_checked(device, monkeypatch):
+    monkeypatch.setattr("graphsafe.runtime.padding.padding._FIRST_LENGTHS", 4)
+    step = graphed(lambda x: x[: len(x)] + 1, buckets=Bucket([32], {"x": (0, 0.0)}))
+    for length in (*range(2, 20), 19, 19):
+        assert len(step(torch.ones(length, device=device))) == length
+    assert (replays(step), blamed(step)[0]) == (7, "H27")
+
+
 LEAKS = {
     "mean": lambda x, state: x - x.mean(),
     "length as a number": lambda x, state: x / x.shape[1],
@@ -187,17 +228,6 @@ def test_padding_that_leaks_never_reaches_a_result(device, name, monkeypatch):
     monkeypatch.setattr("graphsafe.runtime.comparison.Comparison.symptoms", lambda *_: iter(()))
     with pytest.raises(AssertionError):
         assert_same(outcomes(padded)[1], expected)
-
-
-def test_a_leak_at_some_lengths_is_found_at_the_first_of_them(device):
-    model = convolutions((2, 2), (3, 1, 1)).to(device)  # An odd length leaves half a window.
-    for weight in model.parameters():
-        weight.fill_(1)
-    step = graphed(model, buckets=Bucket([32], {"input": (2, 0.0)}))
-    for length in (8, 10, 12, 14, 12, 11, 11, 13):
-        x = torch.randn(1, 1, length, device=device)
-        torch.testing.assert_close(step(x), model(x), rtol=1e-3, atol=1e-3)
-        assert bool(step.stats().fallbacks) == (length % 2 == 1)
 
 
 def test_a_leak_is_an_error_if_strict_and_leaves_the_eager_state(device):

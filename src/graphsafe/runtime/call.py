@@ -62,17 +62,19 @@ class Call:
     def like(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
         return Call(tuple(args), kwargs, self._static_places)
 
-    def with_leaves(
+    def with_leaves(self, *leaves: Any) -> Call:
+        return self.like(*self.arguments_with(*leaves))
+
+    def arguments_with(
         self,
         tensors: Sequence[torch.Tensor],
         generators: Sequence[torch.Generator],
         objects: Sequence[object],
         containers: Mapping[int, object] | None = None,
-    ) -> Call:
+    ) -> tuple[list[Any], dict[str, Any]]:
         values = [*map(Builder(tensors, objects, generators, containers).build, self._shapes)]
         del values[: len(self._static_places)]
-        kwargs = dict(zip(self._names, values[len(self.args) :], strict=True))
-        return self.like(values[: len(self.args)], kwargs)
+        return values[: len(self.args)], dict(zip(self._names, values[len(self.args) :], strict=True))
 
     def was_modified(self) -> bool:
         """True if the function changed a container that it was given, or a tensor's layout or storage."""

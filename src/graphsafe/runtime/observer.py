@@ -41,6 +41,7 @@ _CAST = torch.ops.aten._to_copy.default
 
 class _Current(threading.local):
     observer: Observer | None = None
+    as_if_capturing = False
 
 
 current = _Current()
@@ -56,10 +57,22 @@ def unobserved() -> AbstractContextManager[None]:
     return current.observer.unobserved() if current.observer else nullcontext()
 
 
+@contextmanager
+def as_if_capturing() -> Iterator[None]:
+    """For a run that is not observed, but must take the path of one that is."""
+    try:
+        current.as_if_capturing = True
+        yield
+    finally:
+        current.as_if_capturing = False
+
+
 def _capture_answer() -> bool | None:
     """Yes, so that libraries take the same capture-safe path in each call. None leaves it to the stream."""
     observer = current.observer
-    if observer is None or observer.in_section or observer.muted or observer.hazards:
+    if observer is None and not current.as_if_capturing:
+        return None
+    if observer and (observer.in_section or observer.muted or observer.hazards):
         return None
     return not raises_if_true(
         sys._getframe(2)

@@ -14,6 +14,7 @@ from graphsafe.runtime.comparison import Run
 from graphsafe.runtime.options import Options
 from graphsafe.runtime.padding.buckets import Padder
 from graphsafe.runtime.padding.check import PaddingCheck
+from graphsafe.runtime.padding.output_sizes import Shapes
 from graphsafe.runtime.padding.padding import Padded, Padding
 from graphsafe.runtime.report import Fallback
 from graphsafe.runtime.router import Route, Router
@@ -29,14 +30,12 @@ class Plan(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     started: float
+    shapes: Shapes | None = None  # Of a padded call's real outputs, once its padding has been checked.
 
     @property
     def needs_check(self) -> bool:
         """It is padded, and its graph has not yet been compared with a real call of its lengths."""
-        padded, route = self.padded, self.route
-        if padded is None or padded.lengths == padded.sizes:
-            return False
-        return not (isinstance(route, Variant) and route.graph and padded.lengths in route.output_shapes)
+        return self.shapes is None and self.padded is not None and self.padded.lengths != self.padded.sizes
 
 
 class Pipeline:
@@ -81,6 +80,18 @@ class Pipeline:
                 return None
             call = padded.call
         route = router.choose(call, own_key)
+        if padded and isinstance(route, Variant) and route.graph and padded.lengths != padded.sizes:
+            shapes = route.output_sizes.at(padded.lengths, padded.sizes)
+            is_new = shapes is None and not route.output_sizes.has_rule_for(padded.lengths)
+            if is_new and not (padded.family.is_worth_a_check(padded.lengths) or router.preparing):
+                reason = (
+                    "its lengths seldom repeat, and torch cannot work out its sizes for all of them at once"
+                )
+                router.fall_back(
+                    router.hazard("H27", reason, "use x.shape[0] for len(x), or pad before the call")
+                )
+                return None
+            return Plan(route, call, padded, args, kwargs, started, shapes)
         return None if route is None else Plan(route, call, padded, args, kwargs, started)
 
     def execute(self, plan: Plan) -> Any:
@@ -88,7 +99,7 @@ class Pipeline:
             return self.check_padding(plan, raising=self.router.is_strict)
         result = self.router.run(plan.route, plan.call, plan.started)
         if plan.padded:
-            self._finish(plan.padded, plan.route, result)
+            self._finish(plan.padded, plan.route, plan.shapes, result)
         return result
 
     def execute_and_verify(self, plan: Plan, *, raising: bool) -> Any:
@@ -135,7 +146,7 @@ class Pipeline:
             return None
         return padded
 
-    def _finish(self, padded: Padded, route: Route, result: Any) -> None:
+    def _finish(self, padded: Padded, route: Route, shapes: Shapes | None, result: Any) -> None:
         trace = route.trace if isinstance(route, Variant) else self.router.last_trace
         assert trace is not None
         padded.write_back(
@@ -143,8 +154,8 @@ class Pipeline:
             if isinstance(route, Variant)
             else trace.written_among(padded.call.tensors)
         )
-        if isinstance(route, Variant) and padded.lengths != padded.sizes:
-            padded.cut(result, route.output_shapes[padded.lengths])
+        if shapes is not None:
+            padded.cut(result, shapes)
             return
         family = padded.family
         family.clean = not (trace.blockers or trace.side_effects)

@@ -21,13 +21,13 @@ from graphsafe.runtime.padding.buckets import Lengths, Padder
 from graphsafe.runtime.padding.probes import takes_made_up_data
 from graphsafe.runtime.pipeline import Pipeline
 from graphsafe.runtime.section import intercepted
-from graphsafe.runtime.trace import Trace
 from graphsafe.runtime.tracing.warned import silenced
 from graphsafe.runtime.variant import Variant
 
 Example = tuple[tuple[Any, ...], dict[str, Any]]
 _MAX_RUNS = 6  # Set-up, learning what sections own and a warm thread may each take one.
-_MAX_CHECKS = 512  # Lengths of one example. Each takes an observed call.
+_MAX_CHECKS = 1024  # For one example. Each takes an observed call.
+_MAX_LENGTHS = 1 << 20
 
 
 def prepare(pipeline: Pipeline, examples: object) -> None:
@@ -44,8 +44,9 @@ def prepare(pipeline: Pipeline, examples: object) -> None:
         for example, plan in zip(listed, plans, strict=True):
             found = [_Preparation(pipeline).reach_graph(_resized(padder, example, sizes)) for sizes in plan]
             ready += [variant for variant in found if variant]
-            if padder and found[0] and all(found) and not pipeline.options.late_captures:
-                _check_every_length(pipeline, padder, example, found[0].trace)
+            graphs = {sizes: variant for sizes, variant in zip(plan, found, strict=True) if sizes and variant}
+            if padder and len(graphs) == len(plan) and not pipeline.options.late_captures:
+                _check_every_length(pipeline, padder, example, graphs)
     finally:
         router.preparing = False
     if any(variant.graph is None for variant in ready):
@@ -83,9 +84,11 @@ def _resized(
     return tuple(args), kwargs
 
 
-def _check_every_length(pipeline: Pipeline, padder: Padder, example: Example, trace: Trace) -> None:
+def _check_every_length(
+    pipeline: Pipeline, padder: Padder, example: Example, graphs: dict[Lengths, Variant]
+) -> None:
     """As the first real call of each length would otherwise have to, at many times the cost of a replay."""
-    given = padder.measure(*example)[0]
+    given, trace, checks = padder.measure(*example)[0], next(iter(graphs.values())).trace, 0
     can_grow = (
         takes_made_up_data(trace) and not trace.written
     )  # Repeated indices would write one place twice.
@@ -93,9 +96,14 @@ def _check_every_length(pipeline: Pipeline, padder: Padder, example: Example, tr
         it.sizes[-1] if can_grow and length else length
         for it, length in zip(padder.buckets, given, strict=True)
     ]
-    if trace.has_sections or math.prod(filter(None, longest)) > _MAX_CHECKS:
+    if trace.has_sections or math.prod(filter(None, longest)) > _MAX_LENGTHS:
         return
     for lengths in itertools.product(*(range(min(it, 1), it + 1) for it in longest)):
+        sizes = padder.round_up(lengths)
+        if not sizes or sizes == lengths or graphs[sizes].output_sizes.at(lengths, sizes) is not None:
+            continue
+        if (checks := checks + 1) > _MAX_CHECKS:
+            return
         args, kwargs = _resized(padder, example, lengths, tiled=True)
         plan = pipeline.plan(args, kwargs)
         try:

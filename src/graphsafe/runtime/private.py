@@ -293,7 +293,7 @@ def ambient_modes() -> tuple[Any, ...]:
     )
 
 
-_FLAGS = [
+_FLAGS: list[Any] = [
     getattr(_C, name, None)  # The self-check reports one that is missing.
     for name in (
         "_get_mkldnn_enabled",
@@ -323,6 +323,52 @@ def interceptor() -> str | None:
     if _C._are_functorch_transforms_active():
         return "a transform of torch.func"
     return "torch.jit.trace" if _C._is_tracing() else None
+
+
+class SymbolicLengths:
+    """Symbols that stand for these lengths, and a mode under which tensors have sizes but no data."""
+
+    def __init__(self, lengths: Sequence[int]) -> None:
+        # These take seconds to import.
+        from torch._dynamo.source import ConstantSource
+        from torch._subclasses.fake_tensor import FakeTensorMode
+        from torch.fx.experimental import symbolic_shapes
+
+        shapes = self._shapes = symbolic_shapes.ShapeEnv(duck_shape=False)
+        self._functions, self._lengths = symbolic_shapes.SYMPY_INTERP, lengths
+        self.mode = FakeTensorMode(shape_env=shapes, allow_non_fake_inputs=True, static_shapes=True)
+        dynamic = symbolic_shapes.DimDynamic.DYNAMIC
+        self._symbols = [
+            shapes.create_symbol(n, ConstantSource(f"n{at}"), dynamic) for at, n in enumerate(lengths)
+        ]
+        self.values = [
+            shapes.create_symintnode(it, hint=n) for it, n in zip(self._symbols, lengths, strict=True)
+        ]
+
+    def conditions(self) -> Callable[..., bool]:
+        """Whether other lengths would have gone the same way. torch takes a symbol to be at least 2."""
+        pairs = enumerate(zip(self._symbols, self._lengths, strict=True))
+        tests = [f"{it} >= 2" if it.is_Symbol else f"n{at} == {length}" for at, (it, length) in pairs]
+        tests += [self._spell(it.expr) for it in self._shapes.guards]
+        tests += [f"{old} == {self._spell(new)}" for old, new in self._shapes.replacements.items()]
+        return self._function(" and ".join(f"({it})" for it in dict.fromkeys(tests)))
+
+    def compile(self, shapes: Sequence[Sequence[Any]]) -> Callable[..., Any]:
+        sizes = (", ".join(self._spell(formula_of(it)) for it in shape) for shape in shapes)
+        return self._function(f"[{', '.join(f'[{it}]' for it in sizes)}]")
+
+    def _spell(self, formula: Any) -> str:
+        from torch.utils._sympy.printers import PythonPrinter
+
+        return PythonPrinter().doprint(formula)
+
+    def _function(self, body: str) -> Callable[..., Any]:
+        names = (str(it) if it.is_Symbol else f"n{at}" for at, it in enumerate(self._symbols))
+        return eval(f"lambda {', '.join(names)}: {body}", dict(self._functions))
+
+
+def formula_of(size: Any) -> Any:
+    return size if isinstance(size, int) else size.node.expr
 
 
 def global_module_hooks() -> tuple[object, ...]:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from operator import is_
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -15,6 +15,7 @@ from graphsafe.runtime.graph import Graph
 from graphsafe.runtime.guards import Snapshot
 from graphsafe.runtime.journal import Journal
 from graphsafe.runtime.memory import overlaps, storage_address
+from graphsafe.runtime.padding.output_sizes import OutputSizes
 from graphsafe.runtime.report import INDIVISIBLE, Fallback
 from graphsafe.runtime.trace import Trace
 
@@ -35,9 +36,7 @@ class Variant:
         self.blocker: Fallback | None = trace.blockers[0] if trace.blockers else None
         self.failed_captures = self.replays = self.last_used = 0
         self.stays_serial = False
-        # For each real length at which its padding was checked: the shapes that the real call returned.
-        self.output_shapes: dict[tuple[int, ...], Sequence[Sequence[int]]] = {}
-        self.probed = False  # Its padding was checked on made-up inputs too.
+        self.output_sizes = OutputSizes()  # Of the calls that are padded for it.
         self._warm_threads = {threading.get_ident()}
         self._frozen = frozen
         self._guard = (
@@ -62,6 +61,11 @@ class Variant:
         self.own_containers = [at for at, it in enumerate(self._container_numbers) if it is not None]
         self._copied = [index for index in range(len(call.tensors)) if index not in self.in_place]
         self.own_generators = {at: it for at, it in enumerate(call.generators) if self._is_shared(it)}
+
+    @property
+    def modes(self) -> Hashable:
+        """The part of its key that is not the arguments'."""
+        return cast(tuple[Hashable, ...], self.key)[1:]
 
     @property
     def written_storages(self) -> list[torch.UntypedStorage]:

@@ -12,9 +12,9 @@ import torch
 
 from graphsafe.errors import InputError, brief, require_integer
 from graphsafe.runtime.call import argument_at, replace_argument
+from graphsafe.runtime.padding.output_sizes import Lengths
 from graphsafe.runtime.signature import Places, Signature
 
-Lengths = tuple[int, ...]  # One for each bucket; 0 where no argument has that dimension.
 _FORM = 'Bucket(sizes=[32, 64], pad={"input_ids": (1, 0)})'
 
 
@@ -81,10 +81,12 @@ class Padder:
                         )
                     rules += [_Rule(axis, dim, value, name) for dim in _dims(dims)]
 
-    def measure(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Lengths, dict[int, set[int]]]:
-        """The lengths of a call, and the dimensions that vary in each tensor, by its id."""
+    def measure(
+        self, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> tuple[Lengths, dict[int, dict[int, int]]]:
+        """The lengths of a call, and for each tensor, by its id, the bucket of each dimension that varies."""
         lengths: dict[int, tuple[int, _Rule]] = {}
-        varying: dict[int, set[int]] = {}
+        varying: dict[int, dict[int, int]] = {}
         for place, rules in self._rules.items():
             tensor = argument_at(place, args, kwargs)
             for rule in rules if tensor is not None else ():
@@ -101,7 +103,7 @@ class Padder:
                         f"{brief(first.name)} and {brief(rule.name)} share a bucket, "
                         f"but have lengths {length} and {tensor.shape[rule.dim]}"
                     )
-                varying.setdefault(id(tensor), set()).add(rule.dim % tensor.ndim)
+                varying.setdefault(id(tensor), {})[rule.dim % tensor.ndim] = rule.axis
         if self._unconfirmed:
             self._confirm(lengths, kwargs)
         return tuple(lengths[axis][0] if axis in lengths else 0 for axis in range(len(self.buckets))), varying

@@ -6,6 +6,7 @@ its outputs, and later calls of that length are padded only if the rehearsal gav
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -18,8 +19,9 @@ from graphsafe.runtime.first_run import FirstRun
 from graphsafe.runtime.guards import Snapshot
 from graphsafe.runtime.guards.undo import Undo
 from graphsafe.runtime.journal import Journal
-from graphsafe.runtime.padding import probes
-from graphsafe.runtime.padding.padding import Padded, Padding, Shapes
+from graphsafe.runtime.padding import probes, shape_rules
+from graphsafe.runtime.padding.output_sizes import Shapes
+from graphsafe.runtime.padding.padding import Padded, Padding
 from graphsafe.runtime.report import Fallback
 from graphsafe.runtime.router import Route, Router
 from graphsafe.runtime.section import intercepted
@@ -28,7 +30,8 @@ from graphsafe.runtime.trace import Trace
 from graphsafe.runtime.tracing.warned import silenced
 from graphsafe.runtime.variant import Variant, all_roots
 
-_MAX_LENGTHS = 1 << 16  # For one graph.
+_CHECKS_BEFORE_A_RULE = 8  # Deriving one takes as long as about that many checks.
+_MAX_RULES = 8
 _UNPADDED = "so calls are not padded"
 
 
@@ -115,9 +118,28 @@ class PaddingCheck:
             padded.family.refused, self.leak = True, leak
             router.record(leak)
         elif isinstance(route, Variant) and route.graph:
-            if len(route.output_shapes) >= _MAX_LENGTHS:
-                route.output_shapes.clear()
-            route.output_shapes[padded.lengths] = shapes
+            route.output_sizes.add(padded.lengths, padded.sizes, shapes)
+            if probes.takes_made_up_data(trace) and not route.output_sizes.has_rule_for(padded.lengths):
+                self._generalise(route)
+
+    def _generalise(self, variant: Variant) -> None:
+        """Find the rule for these lengths, so that most others need no check of their own."""
+        padded, family = self._padded, self._padded.family
+        family.checks += 1
+        for rule, held in family.rules:
+            other = held()
+            is_current = other and other.modes == variant.modes and other.untouched(padded.call)
+            if is_current and rule and rule.at(padded.lengths) is not None:
+                variant.output_sizes.adopt(rule, padded.sizes)
+                return
+        if family.checks >= _CHECKS_BEFORE_A_RULE << len(family.rules) and len(family.rules) < _MAX_RULES:
+            axes = self._padding.padder.measure(padded.real.args, padded.real.kwargs)[1]
+            with silenced(), self._journal.active():
+                rule = shape_rules.derive(self._router.function, padded, axes)
+            family.rules.append((rule, weakref.ref(variant)))
+            family.checks = 0
+            if rule:
+                variant.output_sizes.adopt(rule, padded.sizes)
 
     def _observe(self, misses: Misses) -> None:
         """Set-up that a padded call does would keep the padded length, so it is taken back."""
@@ -152,8 +174,8 @@ class PaddingCheck:
             return leak
         self._journal.restore()
         again = self._padding.resized(padded.real, padded.lengths, padded.sizes, padded.family)
-        runs = (Run(self._router.function, it) for it in (again.call, again.real))
-        return self._comparison.locate(leak, *runs, padded.cuts, self._budget)[1]
+        graphed, eager = (Run(self._router.function, it) for it in (again.call, again.real))
+        return self._comparison.locate(leak, graphed, eager, padded.cuts, self._budget)[1]
 
     def _probe(self, variant: Variant, trace: Trace) -> Fallback | None:
         """Once for each graph, and whenever the real inputs are too plain to show a leak."""
@@ -161,9 +183,9 @@ class PaddingCheck:
         dims = self._padding.padder.measure(real.args, real.kwargs)[1]
         tensors = [it for it in real.tensors if id(it) in dims]
         data = probes.data_among(tensors)
-        if (variant.probed and data) or not probes.takes_made_up_data(trace):
+        if (variant.output_sizes.probed and data) or not probes.takes_made_up_data(trace):
             return None
-        variant.probed = variant.probed or bool(data)
+        variant.output_sizes.probed = variant.output_sizes.probed or bool(data)
         for call in probes.probes(real, data or (tensors if len(tensors) == 1 else ()), dims, trace):
             if leak := self._compare_on(variant, call):
                 return leak

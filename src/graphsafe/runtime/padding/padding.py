@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import Counter
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,12 +13,14 @@ import torch
 from graphsafe.runtime.call import Call
 from graphsafe.runtime.memory import overlaps
 from graphsafe.runtime.padding.buckets import Lengths, Padder, corner, memory_format_of
+from graphsafe.runtime.padding.output_sizes import Rule, Shapes
 from graphsafe.runtime.report import Fallback
 from graphsafe.runtime.source import Location
 from graphsafe.runtime.structure import take_apart
+from graphsafe.runtime.variant import Variant
 
-Shapes = Sequence[Sequence[int]]
 _MAX_FAMILIES = 256
+_FIRST_LENGTHS, _MAX_LENGTHS = 512, 1 << 16
 
 
 @dataclass
@@ -29,6 +32,17 @@ class Family:
     unpadded: set[Lengths] = field(default_factory=set)
     unprepared: set[Lengths] = field(default_factory=set)  # Sizes whose first call must be a real one.
     effects: Counter[Lengths] = field(default_factory=Counter)
+    checks: int = 0  # That passed since a shape rule was last derived.
+    # Each rule that was derived, or None where that failed, with the variant whose guards it rests on.
+    rules: list[tuple[Rule | None, weakref.ref[Variant]]] = field(default_factory=list)
+    seen: set[Lengths] = field(default_factory=set)  # Those that no shape rule covered.
+
+    def is_worth_a_check(self, lengths: Lengths) -> bool:
+        """A check costs many eager calls. Once there have been many, a length must come twice to get one."""
+        is_worth = len(self.seen) < _FIRST_LENGTHS or lengths in self.seen
+        if len(self.seen) < _MAX_LENGTHS:
+            self.seen.add(lengths)
+        return is_worth
 
     def pads(self, lengths: Lengths, sizes: Lengths) -> bool:
         return self.clean and not (self.refused or lengths in self.unpadded or sizes in self.unprepared)
@@ -105,7 +119,7 @@ class Padding:
         pairs = self.padder.resize(args, kwargs, sizes)
         return Padded(call, call.like(args, kwargs) if pairs else call, lengths, sizes, family, pairs)
 
-    def _family(self, call: Call, own_key: Hashable, varying: dict[int, set[int]]) -> Family:
+    def _family(self, call: Call, own_key: Hashable, varying: Mapping[int, Collection[int]]) -> Family:
         fixed = [
             tuple([size for dim, size in enumerate(it.shape) if dim not in varying.get(id(it), ())])
             for it in call.tensors

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import partial
 
 import torch
@@ -26,7 +26,7 @@ def data_among(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
 
 
 def probes(
-    call: Call, varied: Sequence[torch.Tensor], dims: Mapping[int, set[int]], trace: Trace
+    call: Call, varied: Sequence[torch.Tensor], dims: Mapping[int, Collection[int]], trace: Trace
 ) -> Iterator[Call]:
     """The call with other values in the `varied` tensors. `dims` has their padded dimensions, by id."""
     numbers = [it for it in varied if it.is_floating_point()]
@@ -44,7 +44,7 @@ def _looks_like_a_mask(tensor: torch.Tensor) -> bool:
     return bool(((values == 0) | (values == 1) | (values <= _MASKED_OUT)).all())
 
 
-def _first_repeated(tensor: torch.Tensor, dims: set[int]) -> torch.Tensor:
+def _first_repeated(tensor: torch.Tensor, dims: Collection[int]) -> torch.Tensor:
     """Any other index might be out of range."""
     first = tensor[tuple(slice(1 if dim in dims else None) for dim in range(tensor.ndim))]
     return torch.empty_like(tensor).copy_(first)

@@ -319,7 +319,7 @@ class Calls(Launches):
     def _call_method(self, frame: FrameType, args: Args, kwargs: Keywords) -> None:
         """`operator.methodcaller`."""
         make, parts = args[0].__reduce__()
-        name, *rest = (*getattr(make, "args", ()), *parts)
+        name, *rest = [*getattr(make, "args", []), *parts]
         owner = args[1] if len(args) > 1 else MISSING
         self._attribute(frame, (owner, name), {})
         method = self.reads.look_up(torch.Tensor if owner is MISSING else type(owner), name)
@@ -341,7 +341,7 @@ class Calls(Launches):
         warned = Warned.by_call(frame, *args, **kwargs)
         if warnings.filters is self._filters and not warned.would_raise():
             self.warnings.append(warned)
-            key = warned.category, str(warned.message), warned.line
+            key = id(warned.category), str(warned.message), warned.line
             self.reads.state.guard_value("warnings.filters", key, warned.would_raise)
         elif warned.action() != "ignore":
             reason = "it warns under filters that it sets itself, or that make the warning an error"

@@ -38,7 +38,7 @@ _ATOMS = frozenset(
     | {torch.Size, torch.dtype, torch.device}
 )
 _CONTAINERS = frozenset({tuple, list, dict, set, frozenset, deque, OrderedDict, defaultdict})
-_VIEWS = (type({}.keys()), type({}.values()), type({}.items()))
+_VIEWS: tuple[Any, ...] = (type({}.keys()), type({}.values()), type({}.items()))
 _DATA_IN_C = (types.GetSetDescriptorType, types.MemberDescriptorType)
 _ARRAY_LAYOUT = {"shape", "ndim", "size", "dtype", "itemsize", "nbytes", "strides", "__len__"}
 _AUTOGRAD_STATE = {"grad_fn", "is_leaf", "retains_grad", "output_nr"}
@@ -177,7 +177,7 @@ class Reads:
 
     def inspect(self, frame: FrameType, values: Iterable[Any]) -> None:
         """Code in C is about to look into these, and into what they contain."""
-        waiting, seen = [*values], set()
+        waiting, seen = [*values], set[int]()
         while waiting:
             value = waiting.pop()
             kind = type(value)
