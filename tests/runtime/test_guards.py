@@ -200,6 +200,7 @@ def test_what_an_operator_caches_about_itself_is_not_a_side_effect(device):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
 def test_a_weight_that_torchscript_holds_is_guarded(device):
     x = torch.ones(1, 2, device=device)
     model = torch.jit.trace(torch.nn.Linear(2, 2).to(device), x)

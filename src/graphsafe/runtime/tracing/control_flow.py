@@ -116,10 +116,10 @@ def _first_use(program: Program, start: int) -> tuple[dis.Instruction | None, bo
     """Of the value on top of the stack, perhaps by way of a variable, and whether it was negated on the way."""
     variable, negated = None, False
     for it in program.instructions[start:]:
-        if variable is not None:
-            variable = None if it.opname.startswith("LOAD_FAST") and it.argval == variable else variable
-        elif it.opname == "STORE_FAST":
-            variable = it.argval
+        names = it.argval if isinstance(it.argval, tuple) else (it.argval,)  # One may store and load at once.
+        if variable is not None or it.opname.startswith("STORE_FAST"):
+            variable = variable or names[0]
+            variable = None if "LOAD_FAST" in it.opname and names[-1] == variable else variable
         elif it.opname in _TRANSPARENT:
             negated ^= it.opname == "UNARY_NOT"
         else:
