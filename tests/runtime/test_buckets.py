@@ -206,6 +206,8 @@ LEAKS = {
     "flip": lambda x, state: x.flip(1),
     "maximum, which positive inputs hide": lambda x, state: x.amax(1),
     "state": lambda x, state: state.add_(x.cos().sum()) * 0,
+    "beside a masked score": lambda x, state: torch.cat([x.new_full((1, 1), -1e9), x - x.mean()], 1),
+    "zeros over a cache": lambda x, state: state.mul_((x != 0).all()) + x,
     "draws": lambda x, state: x + torch.rand(x.shape[1], 64, device=x.device)[-1, 0],
     "at one length": lambda x, state: x + (x.shape[1] == 6),
 }
@@ -218,6 +220,7 @@ def test_padding_that_leaks_never_reaches_a_result(device, name, monkeypatch):
         state = torch.zeros((), device=device)
         step, inputs = wrap(lambda x: LEAKS[name](x, state)), torch.rand(1, 7, device=device) + 1
         found = [step(sign * inputs[:, :length].clone()) for sign in (1, -1) for length in (3, 4, 5, 6, 7)]
+        found += [state.fill_(3).clone(), step(inputs[:, :3].clone())]
         return step, (found, state)
 
     padded, expected = functools.partial(graphed, buckets=LENGTH), outcomes(lambda it: it)[1]
@@ -264,7 +267,8 @@ def test_python_state_never_keeps_a_padded_length(device):
     assert (longest, blamed(step)[0]) == ([5], "H23")
 
 
-def test_state_too_large_to_check_is_not_padded(device):
+def test_state_too_large_to_check_is_not_padded(device, monkeypatch):
+    monkeypatch.setattr("graphsafe.runtime.padding.check._room", lambda call: 0)
     cache = torch.zeros(64, device=device)
     step = graphed(lambda x: cache[:1].add_(x.shape[1]) + x, buckets=LENGTH, verify_bytes=100)
     for _ in range(5):

@@ -144,6 +144,8 @@ BROKEN = {
     "TorchDispatchMode": (private, "recipe_of", lambda operator: always(None)),
     "traces Python": (cpython, "slots", always([None, None])),
     "_cuda_isCurrentStreamCapturing": (torch.cuda, "is_current_stream_capturing", always(False)),
+    "_neg_view": (torch, "_neg_view", always(torch.ones(1))),
+    "redispatch": (torch._C, "_dispatch_key_for_device", None),
     "stacks of modes": (torch._C, "_len_torch_dispatch_stack", None),
 }
 
@@ -160,6 +162,13 @@ def test_a_hook_that_has_changed_makes_every_call_fall_back_by_name(name, monkey
             graphed(torch.neg, strict=True)(torch.ones(1))
     finally:
         self_check._first_failure.cache_clear()
+
+
+def test_the_first_use_may_be_inside_a_compiled_function():
+    self_check._first_failure.cache_clear()
+    step = graphed(lambda x: x * 2)
+    torch.compile(lambda x: step(x) + 1, backend="eager")(torch.ones(2))
+    settle(graphed(torch.neg, strict=True), torch.neg, torch.ones(3))
 
 
 def test_a_change_in_how_triton_launches_is_noticed(monkeypatch):

@@ -8,6 +8,7 @@ import torch
 _SAME_KERNELS = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 _OTHER_KERNELS = {torch.float64: 1e-9, torch.float32: 2e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}
 _TF32 = 5e-3
+_HUGE = 9e3
 
 
 def difference(found: torch.Tensor, expected: torch.Tensor, *, same_kernels: bool) -> str | None:
@@ -29,7 +30,8 @@ def difference(found: torch.Tensor, expected: torch.Tensor, *, same_kernels: boo
     gap = float(
         (found[unequal].double() - expected[unequal].double()).abs().nan_to_num(torch.inf, torch.inf).max()
     )
-    # Masks are often the most negative number, which says nothing of the scale of the rest.
+    # What is masked out is hugely negative, which says nothing of the scale of the rest.
     magnitudes = expected.abs().nan_to_num(0, 0, 0)
-    scale = float(magnitudes.masked_fill(magnitudes > torch.finfo(found.dtype).max / 2, 0).max())
+    masked = (magnitudes > torch.finfo(found.dtype).max / 2) | (~unequal & (magnitudes > _HUGE))
+    scale = float(magnitudes.masked_fill(masked, 0).max())
     return f"differs by up to {gap:.3g}" if gap > tolerance * scale else None

@@ -11,8 +11,8 @@ import torch
 from graphsafe.runtime import closeness, divergence
 from graphsafe.runtime.call import Call
 from graphsafe.runtime.guards import Snapshot
-from graphsafe.runtime.journal import Journal, Storage, put_back
-from graphsafe.runtime.memory import as_bytes
+from graphsafe.runtime.journal import Journal, Storage
+from graphsafe.runtime.memory import Layout, as_bytes
 from graphsafe.runtime.report import Fallback
 from graphsafe.runtime.structure import Shape, leaves, take_apart
 
@@ -46,9 +46,6 @@ class Comparison:
         def lasting(value: object) -> bool:
             return id(value) in given or not (torch.is_tensor(value) or self.state.number_of(value) is None)
 
-        with torch.inference_mode():
-            for tensor in self.spare:
-                tensor.zero_()
         shape, parts = take_apart(result, lasting)
         storages = {at: keep(as_bytes(storage)) for at, (storage, _) in self.journal.saved.items()}
         generators = {at: it.get_state() for at, (it, _) in self.journal.generators.items()}
@@ -56,7 +53,7 @@ class Comparison:
 
     def return_to(self, aftermath: Aftermath) -> None:
         for at, (storage, before) in self.journal.saved.items():
-            put_back(storage, aftermath.storages.get(at, before))
+            self.journal.put_back(storage, aftermath.storages.get(at, before))
         for at, (generator, before) in self.journal.generators.items():
             generator.set_state(aftermath.generators.get(at, before))
 
@@ -69,10 +66,15 @@ class Comparison:
                 yield f"`{path}` {gap}"
         for at, (storage, before) in self.journal.saved.items():
             ours, theirs = (it.storages.get(at, before) for it in (found, expected))
-            if len(ours) == len(theirs) and not torch.equal(ours, theirs):
+            if len(ours) != len(theirs):
+                continue
+            span = self.journal.spans[at]
+            ours, theirs = self._without_spare(storage, ours, theirs)[span], theirs[span]
+            if not torch.equal(ours, theirs):
                 dtype, name = self._identify(storage)
                 dtype = self.journal.dtypes.get(at, dtype)
-                usable = len(ours) - len(ours) % dtype.itemsize
+                whole = span.start % dtype.itemsize == 0
+                dtype, usable = dtype if whole else torch.uint8, len(ours) - len(ours) % dtype.itemsize
                 if gap := self._gap(ours[:usable].view(dtype), theirs[:usable].view(dtype)):
                     yield f"what it leaves in {name} {gap}"
         for at, (_, before) in self.journal.generators.items():
@@ -92,6 +94,15 @@ class Comparison:
             reason = f"{mismatch.reason}; {real.finding[0]}"
             mismatch = Fallback(mismatch.hazard, reason, *real.finding[1], mismatch.remedy)
         return result, mismatch
+
+    def _without_spare(self, storage: Storage, ours: torch.Tensor, theirs: torch.Tensor) -> torch.Tensor:
+        """Our bytes of a storage, with theirs in the parts that padding is aimed at."""
+        parts = [it for it in self.spare if it.untyped_storage() is storage]
+        ours = ours.clone() if parts else ours
+        for part in parts:
+            layout, offset = Layout.of(part), int(part.storage_offset())
+            layout.view(ours.untyped_storage(), offset).copy_(layout.view(theirs.untyped_storage(), offset))
+        return ours
 
     def _identify(self, storage: Storage) -> tuple[torch.dtype, str]:
         for path, tensor in self.state.named_tensors():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 import weakref
 from collections.abc import Iterable, Iterator
@@ -12,7 +13,7 @@ import torch
 
 from graphsafe.runtime import private
 from graphsafe.runtime.guards.undo import Undo
-from graphsafe.runtime.memory import as_bytes
+from graphsafe.runtime.memory import as_bytes, span_bytes
 from graphsafe.runtime.operator_mode import OperatorMode
 from graphsafe.runtime.operators import LIFT, draws, tensors_in, written_tensors
 
@@ -39,6 +40,7 @@ class Journal(OperatorMode):
         super().__init__()
         self.complete = True
         self.saved: dict[int, tuple[Storage, torch.Tensor]] = {}  # By id.
+        self.spans: dict[int, slice] = {}  # The bytes of each that may have been written.
         self.dtypes: dict[int, torch.dtype] = {}
         self.generators: dict[int, tuple[torch.Generator, torch.Tensor]] = {}
         self.recently_written: set[int] = set()
@@ -76,16 +78,41 @@ class Journal(OperatorMode):
         return self.complete
 
     def save(self, storages: Iterable[Storage]) -> None:
-        storages = {id(it): it for it in storages}.values()
-        self.recently_written.update(map(id, storages))
-        new = [it for it in storages if id(it) not in self.saved and not self.is_temporary(it)]
-        if self.spend(sum(storage.nbytes() for storage in new)):
-            self.saved.update((id(storage), (storage, as_bytes(storage).clone())) for storage in new)
+        listed = list(storages)
+        self._copy(listed)
+        self.spans.update((id(it), slice(0, sys.maxsize)) for it in listed if id(it) in self.saved)
 
     def save_tensors(self, tensors: Iterable[torch.Tensor]) -> None:
+        """With all that lies round them in their storages."""
         plain = [*filter(private.is_plain, tensors)]
         self.save(tensor.untyped_storage() for tensor in plain)
         self.dtypes.update((id(it.untyped_storage()), it.dtype) for it in plain)
+
+    def save_elements(self, tensors: Iterable[torch.Tensor]) -> None:
+        """The rest of their storages is not put back."""
+        for tensor in filter(private.is_plain, tensors):
+            storage, start = tensor.untyped_storage(), int(tensor.storage_offset()) * tensor.itemsize
+            self._copy([storage])
+            if id(storage) in self.saved:
+                span = self.spans.get(id(storage), slice(start, start))
+                self.spans[id(storage)] = slice(
+                    min(span.start, start), max(span.stop, start + span_bytes(tensor))
+                )
+                self.dtypes[id(storage)] = tensor.dtype
+
+    def covers(self, tensor: torch.Tensor) -> bool:
+        span, start = self.spans.get(id(tensor.untyped_storage())), tensor.storage_offset() * tensor.itemsize
+        return span is not None and span.start <= start and start + span_bytes(tensor) <= span.stop
+
+    def put_back(self, storage: Storage, contents: torch.Tensor) -> None:
+        size, span = min(storage.nbytes(), len(contents)), self.spans[id(storage)]
+        as_bytes(storage)[:size][span] = contents[:size][span]
+
+    def _copy(self, storages: list[Storage]) -> None:
+        self.recently_written.update(map(id, storages))
+        new = {id(it): it for it in storages if id(it) not in self.saved and not self.is_temporary(it)}
+        if self.spend(sum(storage.nbytes() for storage in new.values())):
+            self.saved.update((at, (storage, as_bytes(storage).clone())) for at, storage in new.items())
 
     def save_generators(self, generators: Iterable[torch.Generator] = ()) -> None:
         """These, and the default ones."""
@@ -102,17 +129,18 @@ class Journal(OperatorMode):
 
     def restore(self) -> None:
         for storage, contents in self.saved.values():
-            put_back(storage, contents)
+            self.put_back(storage, contents)
         for generator, state in self.generators.values():
             generator.set_state(state)
 
     def dispatch(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         given = [*args, *kwargs.values()]
-        if isinstance(operator, private.Operator):
-            self.save_tensors(written_tensors(operator, args, kwargs))
-            if draws(operator):
-                self.save_generators(it for it in given if isinstance(it, torch.Generator))
+        written = written_tensors(operator, args, kwargs) if isinstance(operator, private.Operator) else []
+        self.save_elements(written)
+        if isinstance(operator, private.Operator) and draws(operator):
+            self.save_generators(it for it in given if isinstance(it, torch.Generator))
         result = operator(*args, **kwargs)
+        self.save_elements(it for it in written if self._has(it))  # An `out=` may have grown.
         old = {id(it.untyped_storage()) for it in tensors_in(given) if private.is_plain(it)}
         old.update(id(it) for it in given if isinstance(it, Storage))
         if operator is LIFT and args[0].untyped_storage().resizable():  # Just built, and not on an array.
@@ -121,7 +149,5 @@ class Journal(OperatorMode):
         self.disregard(it for it in made if id(it) not in old and id(it) not in self.saved)
         return result
 
-
-def put_back(storage: Storage, contents: torch.Tensor) -> None:
-    size = min(storage.nbytes(), len(contents))
-    as_bytes(storage)[:size] = contents[:size]
+    def _has(self, tensor: torch.Tensor) -> bool:
+        return private.is_plain(tensor) and id(tensor.untyped_storage()) in self.saved

@@ -5,28 +5,31 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import torch
 
-from graphsafe.errors import HazardError, InputError, brief
+from graphsafe.errors import InputError, brief
 from graphsafe.runtime import observer
 from graphsafe.runtime.admission import Misses
 from graphsafe.runtime.call import Call
 from graphsafe.runtime.guards import Snapshot
 from graphsafe.runtime.guards.undo import Undo
 from graphsafe.runtime.journal import Journal
+from graphsafe.runtime.padding import probes
 from graphsafe.runtime.padding.buckets import Lengths, Padder
-from graphsafe.runtime.padding.probes import takes_made_up_data
+from graphsafe.runtime.padding.rehearsal import Halt
 from graphsafe.runtime.pipeline import Pipeline
+from graphsafe.runtime.report import Fallback
 from graphsafe.runtime.section import intercepted
 from graphsafe.runtime.tracing.warned import silenced
-from graphsafe.runtime.variant import Variant
+from graphsafe.runtime.variant import Variant, all_roots
 
 Example = tuple[tuple[Any, ...], dict[str, Any]]
 _MAX_RUNS = 6  # Set-up, learning what sections own and a warm thread may each take one.
 _MAX_CHECKS = 1024  # For one example. Each takes an observed call.
+_MAX_FAILURES = 32
 _MAX_LENGTHS = 1 << 20
 
 
@@ -88,32 +91,54 @@ def _check_every_length(
     pipeline: Pipeline, padder: Padder, example: Example, graphs: dict[Lengths, Variant]
 ) -> None:
     """As the first real call of each length would otherwise have to, at many times the cost of a replay."""
-    given, trace, checks = padder.measure(*example)[0], next(iter(graphs.values())).trace, 0
-    can_grow = (
-        takes_made_up_data(trace) and not trace.written
-    )  # Repeated indices would write one place twice.
-    longest = [
-        it.sizes[-1] if can_grow and length else length
-        for it, length in zip(padder.buckets, given, strict=True)
-    ]
-    if trace.has_sections or math.prod(filter(None, longest)) > _MAX_LENGTHS:
+    router, (given, padded) = pipeline.router, padder.measure(*example)
+    plan = pipeline.plan(*example)
+    if plan is None or plan.padded is None or not isinstance(plan.route, Variant):
         return
-    for lengths in itertools.product(*(range(min(it, 1), it + 1) for it in longest)):
-        sizes = padder.round_up(lengths)
-        if not sizes or sizes == lengths or graphs[sizes].output_sizes.at(lengths, sizes) is not None:
-            continue
-        if (checks := checks + 1) > _MAX_CHECKS:
+    if plan.route.trace.has_sections:
+        return
+    counts = router.replays, router.eager_calls
+    try:
+        if plan.needs_check and (leak := _leak_in(pipeline, example)):
+            plan.padded.family.refused = True
+            router.fall_back(leak)
             return
-        args, kwargs = _resized(padder, example, lengths, tiled=True)
-        plan = pipeline.plan(args, kwargs)
-        try:
-            if plan and plan.needs_check and isinstance(plan.route, Variant):
-                with silenced():
-                    pipeline.check_padding(plan, raising=pipeline.router.is_strict, keep=False)
-        except HazardError:
-            raise
-        except (RuntimeError, ValueError, IndexError, AssertionError):
-            continue  # It is too short for the function.
+        if not probes.takes_made_up_lengths(plan.route.trace, plan.padded.real, padded):
+            return
+        failures = 0
+        for lengths in itertools.islice(_unchecked_lengths(padder, given, graphs), _MAX_CHECKS):
+            _leak_in(pipeline, _resized(padder, example, lengths, tiled=True))
+            sizes = padder.round_up(lengths) or lengths
+            failures += graphs[sizes].output_sizes.at(lengths, sizes) is None
+            if failures == _MAX_FAILURES:
+                return
+    finally:
+        router.replays, router.eager_calls = counts
+
+
+def _unchecked_lengths(padder: Padder, given: Lengths, graphs: dict[Lengths, Variant]) -> Iterator[Lengths]:
+    """The longest first, as the shortest may be too short for the function."""
+    trace = next(iter(graphs.values())).trace
+    can_grow = probes.takes_made_up_data(trace) and not trace.written  # An index would be there twice.
+    longest = [it.sizes[-1] if can_grow and n else n for it, n in zip(padder.buckets, given, strict=True)]
+    if math.prod(filter(None, longest)) <= _MAX_LENGTHS:
+        for lengths in itertools.product(*(range(it, 0, -1) or [0] for it in longest)):
+            sizes = padder.round_up(lengths)
+            if sizes and sizes != lengths and graphs[sizes].output_sizes.at(lengths, sizes) is None:
+                yield lengths
+
+
+def _leak_in(pipeline: Pipeline, example: Example) -> Fallback | None:
+    """A length at which the function raises, or has an effect, is left for a real call to check."""
+    plan, undo = pipeline.plan(*example), Undo()
+    if not (plan and plan.padded and plan.needs_check and isinstance(plan.route, Variant)):
+        return None
+    Snapshot(all_roots(pipeline.router.function, plan.padded.real), undo=undo)
+    check = pipeline.padding_check(plan, made_up=True)
+    with suppress(Exception, Halt), silenced():
+        check.run()
+    undo.apply()
+    return check.leak
 
 
 class _Preparation:

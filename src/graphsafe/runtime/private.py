@@ -14,13 +14,11 @@ import torch
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.autograd import forward_ad
 from torch.utils import _pytree
-from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Operator = OpOverload
 _C: Any = torch._C
-_COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
 # A number that changes whenever a dictionary does. From Python 3.13, attribute stores can go round it.
 dict_version: Any = None
 with suppress(AttributeError):
@@ -40,7 +38,9 @@ _LATE_HOOKS = {
         ("triton.runtime.jit", "JITFunction.run", "run"),
         ("triton.runtime.jit", "JITFunction.__getitem__", "run"),
         ("triton.runtime.autotuner", "Autotuner.run", "run"),
+        ("triton.runtime.interpreter", "InterpretedFunction.run", "run"),
         ("triton.compiler.compiler", "CompiledKernel.__getitem__", "runner"),
+        ("triton.backends.nvidia.driver", "CudaLauncher.__call__", "__call__"),
     ),
     "torch._dynamo": (
         ("torch._dynamo.utils", "orig_code_map", None),
@@ -76,7 +76,7 @@ def skip_in_compiler(code: CodeType) -> None:
 
 
 def changed_late_hook(module_name: str) -> str | None:
-    """For a module of Triton or of torch's compiler: a name that the runtime relies on, and that has changed."""
+    """For a module of Triton or torch's compiler: a name that the runtime relies on, and that changed."""
     package = next((it for it in _LATE_HOOKS if module_name.startswith(it)), "")
     for module, name, mention in _LATE_HOOKS.get(package, ()):
         try:
@@ -105,6 +105,10 @@ def sources_guarded_by_compiler(code: CodeType) -> list[str]:
     if "RootGuardManager" not in guards:
         raise ValueError("Dynamo no longer shows its guards")
     return sorted(set(re.findall(r"source=(.*?), accessed_by", guards)))
+
+
+def can_read_scripts() -> bool:
+    return all(map(callable, (_C.ConcreteModuleType.from_jit_type, _C.ConcreteModuleType.get_attributes)))
 
 
 def script_attributes(module: Any) -> list[str]:
@@ -144,6 +148,11 @@ def unseen_by_modes() -> AbstractContextManager[None]:
 def count_holders(tensors: Sequence[torch.Tensor]) -> list[int]:
     """For each, the references to the tensor plus those to its storage. Only a change means anything."""
     return [sys.getrefcount(it) + _C._storage_Use_Count(it.untyped_storage()._cdata) for it in tensors]
+
+
+def versions(tensors: Sequence[torch.Tensor]) -> list[int]:
+    """Each grows when its tensor is written."""
+    return [it._version for it in tensors]
 
 
 def has_tensors(storage: torch.UntypedStorage) -> bool:
@@ -195,12 +204,12 @@ def is_composite(operator: Operator) -> bool:
     name, has = operator.name(), _C._dispatch_has_kernel_for_dispatch_key
     if not _C._dispatch_has_kernel(name):
         return False
-    return has(name, _COMPOSITE) and not any(has(name, key) for key in ("CPU", "CUDA"))
+    return has(name, "CompositeImplicitAutograd") and not any(has(name, key) for key in ("CPU", "CUDA"))
 
 
 def recipe_of(operator: Operator) -> Callable[..., Any]:
     """A composite's C++ recipe. `decompose` may pick one that rounds otherwise."""
-    return functools.partial(operator._op_dk, _COMPOSITE)
+    return functools.partial(operator._op_dk, _C.DispatchKey.CompositeImplicitAutograd)
 
 
 def overloads_of(operator: object) -> list[Operator]:
@@ -314,7 +323,7 @@ def interceptor() -> str | None:
     """What now sees or changes each of torch's calls, and would miss those of a replay."""
     modes = map(_C._get_function_stack_at, range(_C._len_torch_function_stack()))
     for mode in modes:
-        if type(mode) is not DeviceContext:
+        if type(mode).__module__ != "torch.utils._device":  # That one is the default device.
             return f"the TorchFunctionMode {type(mode).__name__}"
     if _C._len_torch_dispatch_stack():
         return f"the TorchDispatchMode {type(_C._get_dispatch_stack_at(0)).__name__}"

@@ -143,9 +143,11 @@ class Router:
         return training, value
 
     def run(self, route: Route, call: Call, started: float) -> Any:
-        if isinstance(route, Misses) or route.graph is None:
+        if isinstance(route, Misses):
+            return self.observe(route, call, FirstRun)
+        if route.graph is None:
             try:
-                return self._observe(route, call) if isinstance(route, Misses) else self._capture(route, call)
+                return self._capture(route, call)
             finally:
                 self._referents.recount()
         graph = route.graph
@@ -163,6 +165,12 @@ class Router:
         if self._streak >= _STREAK and is_plain and Shortcut.suits(call):
             self.shortcut, self._streak = Shortcut(route, call, getattr(self.original, "training", None)), 0
         return graph.replay(call, route.state, self._loans)
+
+    def observe(self, misses: Misses, call: Call, observer: type[FirstRun]) -> Any:
+        try:
+            return self._observe(misses, call, observer)
+        finally:
+            self._referents.recount()
 
     def voting(self, stand: Stand) -> AbstractContextManager[object]:
         """Around an eager call that has not told the other ranks so."""
@@ -259,14 +267,14 @@ class Router:
             self.fall_back(refusal)
         return variant if stand >= Stand.CAPTURE else None
 
-    def _observe(self, misses: Misses, call: Call) -> Any:
+    def _observe(self, misses: Misses, call: Call, observer: type[FirstRun]) -> Any:
         self.eager_calls += 1
         self._let_go_of_referents(self._referents.others)
         undo = journal.current.journal.python if journal.current.journal else None
         state = Snapshot(all_roots(self.function, call), ignored=misses.ignored, undo=undo)
         try:
             with self.voting(Stand.OBSERVE):
-                result, trace = FirstRun(call, state, self.home).observe(
+                result, trace = observer(call, state, self.home).observe(
                     self.function, keyed=self._options.key is not None
                 )
         except BaseException:
@@ -357,11 +365,8 @@ class Router:
             return self._timed_replay(variant, call, started)
         saved.restore()
         self.replays, self.eager_calls = self.replays - 1, self.eager_calls + 1
-        self.record(
-            self.hazard(
-                "H10", "an operator raised an error that the function deals with itself", "none is needed"
-            )
-        )
+        reason = "an operator raised an error that the function handles, so that call ran eagerly"
+        self.record(self.hazard("H10", reason, "check or clamp the values, if that happens often"))
         with silenced():
             return self.function(*call.args, **call.kwargs)
 

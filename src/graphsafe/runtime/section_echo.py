@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 import torch
 
 from graphsafe.runtime import closeness
-from graphsafe.runtime.journal import Journal, Storage, put_back
+from graphsafe.runtime.journal import Journal, Storage
 from graphsafe.runtime.memory import as_bytes, copy_values, storage_address
 from graphsafe.runtime.section import intercepted
 from graphsafe.runtime.source import Location, user_line
@@ -34,7 +33,8 @@ class SectionEcho:
 
     def __init__(self, journal: Journal, lasting: Collection[int], *, rehearsing: bool = False) -> None:
         self._journal, self._lasting, self._rehearsing = journal, lasting, rehearsing
-        self._effects: deque[_Effects] = deque()
+        self._effects: list[_Effects] = []
+        self._repeated = 0
         self.mismatch: tuple[str, Location] | None = None
 
     def record(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -43,9 +43,12 @@ class SectionEcho:
         journal.disregard(it.untyped_storage() for it in passing.values())
         before = {at: it.clone() for at, it in passing.items() if journal.spend(2 * it.nbytes)}
         states = {at: it.get_state() for at, (it, _) in journal.generators.items()}
+        on_host = {at: as_bytes(it) for at, (it, _) in journal.saved.items() if it.device.type == "cpu"}
+        contents = {at: it.clone() for at, it in on_host.items()}  # NumPy writes these unseen.
         journal.recently_written.clear()
         with intercepted(None), journal.listening():
             result = function(*args, **kwargs)
+        journal.save(journal.saved[at][0] for at, it in on_host.items() if not torch.equal(it, contents[at]))
         written = [storage for at, (storage, _) in journal.saved.items() if at in journal.recently_written]
         if journal.spend(sum(storage.nbytes() for storage in written)):
             now = [(it, it.get_state(), states.get(at)) for at, (it, _) in journal.generators.items()]
@@ -60,9 +63,21 @@ class SectionEcho:
             )
         return result
 
+    def rewind(self) -> None:
+        self._repeated = 0
+
+    def imitate(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Like `repeat`, for a run on other values. Later runs are compared with this one."""
+        tensors = _taken_apart(args, kwargs)[1]
+        for effects in self._effects[self._repeated :][:1]:
+            for at, (before, after) in effects.given.items():
+                effects.given[at] = (now := tensors[at].clone()), now if torch.equal(before, after) else after
+        return self.repeat(function, args, kwargs)
+
     def repeat(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         arguments, tensors = _taken_apart(args, kwargs)
-        effects = self._effects.popleft() if self._effects else None
+        effects = self._effects[self._repeated] if self._repeated < len(self._effects) else None
+        self._repeated += 1
         if effects is None or effects.arguments != arguments:
             finding = "only one of the two runs calls this section with these shapes and values", user_line()
             self.mismatch = self.mismatch or finding
@@ -73,13 +88,13 @@ class SectionEcho:
             return effects.result(tensors)
         with torch.inference_mode():
             for at, (before, _) in effects.given.items():
-                if found := closeness.difference(before, tensors[at], same_kernels=True):
+                if found := closeness.difference(before, tensors[at], same_kernels=not self._rehearsing):
                     self.mismatch = self.mismatch or (f"an argument of this section {found}", user_line())
             for at, (before, after) in effects.given.items():
                 if not torch.equal(before, after):
                     copy_values(tensors[at], after)
             for storage, contents in effects.storages:
-                put_back(storage, contents)
+                self._journal.put_back(storage, contents)
         for generator, state in effects.generators:
             generator.set_state(state)
         return effects.result(tensors)

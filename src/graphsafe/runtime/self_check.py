@@ -1,4 +1,4 @@
-"""Proves, at first use, that each private hook on which safety rests still does its job. If not, calls fall back."""
+"""Proves, at first use, that each private hook on which safety rests does its job. Else calls fall back."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from graphsafe.errors import first_line
 from graphsafe.runtime import cpython, private
 from graphsafe.runtime.call import Call
 from graphsafe.runtime.guards import Snapshot
@@ -21,6 +22,7 @@ from graphsafe.runtime.tape import FROM_DATA
 _PROOFS: dict[str, Callable[[], bool]] = {}
 
 
+@private.never_compiled
 def problem(where: Location) -> Fallback | None:
     """Why no call can replay now, whatever its function does."""
     try:
@@ -30,7 +32,10 @@ def problem(where: Location) -> Fallback | None:
     if interceptor:
         reason = f"it is called under {interceptor}, which would not see the operators of a replay"
         return Fallback("H14", reason, *where, "enter that inside the function, or not at all")
-    failed = _first_failure()
+    try:
+        failed = _first_failure()
+    except (RecursionError, MemoryError):  # The next call tries again.
+        return Fallback("H6", "graphsafe had no room to check its hooks", *where, "call it again")
     return changed_hook(failed, where) if failed else None
 
 
@@ -47,20 +52,22 @@ def cuda_problem(where: Location) -> Fallback | None:
 
 
 @functools.cache
+@private.never_compiled
 def _first_failure() -> str | None:
     for name, proof in _PROOFS.items():
         try:
             with torch.inference_mode(False), torch.no_grad(), torch.device("cpu"):
-                holds = proof()
-        except Exception:
-            holds = False
-        if not holds:
-            return name
+                if not proof():
+                    return name
+        except (RecursionError, MemoryError):
+            raise
+        except Exception as error:
+            return f"{name} ({first_line(error)})"
     return None
 
 
-def _proves(name: str) -> Callable[[Callable[[], bool]], Callable[[], bool]]:
-    return functools.partial(_PROOFS.setdefault, name)
+def _proves(name: str) -> Callable[[Callable[[], bool]], None]:
+    return functools.partial(_PROOFS.__setitem__, name)
 
 
 def _observed(function: Callable[[torch.Tensor], Any]) -> tuple[Any, Observer]:
@@ -109,7 +116,9 @@ def _layouts() -> bool:
 
 @_proves("`torch._C._dynamo.eval_frame.set_code_exec_strategy`")
 def _compiler() -> bool:
-    private.skip_in_compiler(_compiler.__code__)
+    private.skip_in_compiler(
+        _observed.__code__
+    )  # Only Dynamo could prove more, and it takes seconds to load.
     return True
 
 
@@ -117,7 +126,38 @@ def _compiler() -> bool:
 def _flags() -> bool:
     before = private.ambient_modes()
     with torch.enable_grad():
-        return private.ambient_modes() != before
+        with_gradients = private.ambient_modes()
+    with torch.autocast("cpu", torch.bfloat16):
+        return before not in (with_gradients, private.ambient_modes())
+
+
+@_proves("torch's stacks of modes")
+def _modes() -> bool:
+    with torch.overrides.BaseTorchFunctionMode():
+        return "BaseTorchFunctionMode" in str(private.interceptor())
+
+
+@_proves("the global hooks of `torch.nn.Module`")
+def _module_hooks() -> bool:
+    with torch.nn.modules.module.register_module_forward_hook(lambda *_: None):
+        return any(private.global_module_hooks())
+
+
+@_proves("`torch._C.ConcreteModuleType`")
+def _scripts() -> bool:
+    return private.can_read_scripts()
+
+
+@_proves("`torch._neg_view`")
+def _negation() -> bool:
+    return private.negated(torch.ones(1)).is_neg()
+
+
+@_proves("`OpOverload.redispatch`, and the dispatcher's keys")
+def _kernels() -> bool:
+    x = torch.ones(1)
+    kernel = private.kernel_of(torch.ops.aten.neg.default, [x])
+    return kernel is not None and kernel(x).item() == -1
 
 
 @_proves("`torch._C._storage_Use_Count`")

@@ -37,6 +37,7 @@ class Verification:
     eager: Run
     home: Location
     budget: int
+    was_replayed: Callable[[], bool]  # Not so if an operator's error had the function run instead.
     cuts: Sequence[tuple[int, int]] = ()  # Each padded size beside the real one.
     spare: Sequence[torch.Tensor] = ()
 
@@ -48,7 +49,7 @@ class Verification:
         echo = SectionEcho(journal, self.variant.storages)
         with journal.active(), intercepted(echo.record):
             replayed = replay()
-        if not journal.complete or self.variant.graph is None:
+        if not journal.complete or self.variant.graph is None or not self.was_replayed():
             return Verdict(replayed)
         comparison = Comparison(journal, self.eager.call, self.variant.state, self._same_kernels, self.spare)
         found = comparison.aftermath(replayed, copy=True)

@@ -23,7 +23,7 @@ class Bucket:
     """One dimension that varies. Calls are padded to the next of `sizes`, and their outputs are cut back.
 
     pad: for each argument that has the dimension, `(dim, value)`. `dim` may be several, as for a square mask.
-    spare: parts of the state that padding is aimed at, and that `verify` therefore disregards.
+    spare: parts of the state that padding is aimed at, and that its checks therefore disregard.
     """
 
     sizes: Sequence[int]
@@ -109,7 +109,8 @@ class Padder:
         return tuple(lengths[axis][0] if axis in lengths else 0 for axis in range(len(self.buckets))), varying
 
     def _confirm(self, found: Collection[int], kwargs: dict[str, Any]) -> None:
-        self._unconfirmed.difference_update(found)
+        if found:  # The other buckets may be for arguments that only some calls have.
+            self._unconfirmed.clear()
         for axis in self._unconfirmed:
             if not any(name in kwargs for name in self.buckets[axis].pad):
                 names = ", ".join(map(brief, self.buckets[axis].pad))
@@ -144,13 +145,14 @@ def corner(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     return tensor.as_strided([*map(min, tensor.shape, shape)], tensor.stride())
 
 
-def memory_format_of(tensor: torch.Tensor) -> torch.memory_format:
-    last = (
-        tensor.ndim == 4
-        and not tensor.is_contiguous()
-        and tensor.is_contiguous(memory_format=torch.channels_last)
-    )
-    return torch.channels_last if last else torch.contiguous_format
+def is_laid_out_plainly(tensor: torch.Tensor) -> bool:
+    return tensor.is_contiguous(memory_format=_memory_format(tensor))
+
+
+def _memory_format(tensor: torch.Tensor) -> torch.memory_format:
+    may_be_last = tensor.ndim == 4 and not tensor.is_contiguous()
+    is_last = may_be_last and tensor.is_contiguous(memory_format=torch.channels_last)
+    return torch.channels_last if is_last else torch.contiguous_format
 
 
 def _tiled(tensor: torch.Tensor, rules: list[_Rule], lengths: Lengths) -> torch.Tensor:
@@ -166,7 +168,7 @@ def _resized(tensor: torch.Tensor, rules: list[_Rule], lengths: Lengths) -> torc
     for rule in rules:
         shape[rule.dim] = lengths[rule.axis]
     resized = torch.empty(
-        shape, dtype=tensor.dtype, device=tensor.device, memory_format=memory_format_of(tensor)
+        shape, dtype=tensor.dtype, device=tensor.device, memory_format=_memory_format(tensor)
     )
     if resized.shape == tensor.shape and resized.stride() == tensor.stride():
         return tensor
@@ -174,4 +176,6 @@ def _resized(tensor: torch.Tensor, rules: list[_Rule], lengths: Lengths) -> torc
         if (spare := shape[rule.dim] - tensor.shape[rule.dim]) > 0:
             resized.narrow(rule.dim, tensor.shape[rule.dim], spare).fill_(rule.value)
     corner(resized, tensor.shape).copy_(corner(tensor, shape))
+    if attributes := vars(tensor):
+        resized.__dict__ = attributes
     return resized

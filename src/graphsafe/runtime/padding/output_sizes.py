@@ -5,6 +5,10 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Protocol
 
+import torch
+
+from graphsafe.runtime import private
+
 Lengths = tuple[int, ...]  # One for each bucket; 0 where no argument has that dimension.
 Shapes = Sequence[Sequence[int]]
 _MAX_LENGTHS = 1 << 16
@@ -19,11 +23,16 @@ class Rule(Protocol):
 class OutputSizes:
     def __init__(self) -> None:
         self.probed = False  # Its padding was checked on made-up inputs too.
+        self.returns_arguments = False  # Or views of them.
+        self._blank: list[torch.Tensor] = []  # State that was all zeros, and so may have hidden a leak.
+        self._versions: list[int] = []
         self._checked: dict[Lengths, Shapes] = {}
         self._rules: list[tuple[Rule, set[Hashable]]] = []  # Each with the kinds of length that were checked.
 
     def at(self, lengths: Lengths, sizes: Lengths) -> Shapes | None:
         """None if a call of these lengths must be checked first."""
+        if self._blank and private.versions(self._blank) != self._versions:
+            self.probed, self._blank, self._checked, self._rules = False, [], {}, []
         if (shapes := self._checked.get(lengths)) is not None:
             return shapes
         for rule, kinds in self._rules:
@@ -38,6 +47,12 @@ class OutputSizes:
         self._checked[lengths] = shapes
         self._rules = [it for it in self._rules if _vouch(*it, lengths, sizes, shapes)]
 
+    def note_probed(self, state: Sequence[torch.Tensor]) -> None:
+        """Given the tensors that it reads and does not write."""
+        weights = (it for it in state if it.is_floating_point() and it.itemsize > 1 and not it.is_inference())
+        self._blank = [it for it in weights if not it.any()]
+        self.probed, self._versions = True, private.versions(self._blank)
+
     def has_rule_for(self, lengths: Lengths) -> bool:
         return any(rule.at(lengths) is not None for rule, _ in self._rules)
 
@@ -49,7 +64,7 @@ class OutputSizes:
 
 
 def _kinds(rule: Rule, lengths: Lengths, sizes: Lengths) -> Iterator[Hashable]:
-    """Whether padding leaks can depend on where the last window of a stride ends, and on how much there is."""
+    """Whether padding leaks can depend on its amount, and on where the last window of a stride ends."""
     for axis, (length, size) in enumerate(zip(lengths, sizes, strict=True)):
         yield axis, "padding", (size - length).bit_length()
         if length < size:

@@ -12,11 +12,12 @@ import torch
 
 from graphsafe.runtime.call import Call
 from graphsafe.runtime.memory import overlaps
-from graphsafe.runtime.padding.buckets import Lengths, Padder, corner, memory_format_of
+from graphsafe.runtime.padding.buckets import Lengths, Padder, corner, is_laid_out_plainly
+from graphsafe.runtime.padding.cutting import Pair, cut
 from graphsafe.runtime.padding.output_sizes import Rule, Shapes
 from graphsafe.runtime.report import Fallback
 from graphsafe.runtime.source import Location
-from graphsafe.runtime.structure import take_apart
+from graphsafe.runtime.structure import Builder, Flattener, Shape, take_apart
 from graphsafe.runtime.variant import Variant
 
 _MAX_FAMILIES = 256
@@ -44,22 +45,31 @@ class Family:
             self.seen.add(lengths)
         return is_worth
 
+    def note_effects(self, lengths: Lengths, *, is_sure: bool) -> bool:
+        """True if such calls are no longer padded. Once is set-up, twice is a habit."""
+        self.effects[lengths] += 1
+        if is_sure or self.effects[lengths] > 1:
+            self.unpadded.add(lengths)
+        return lengths in self.unpadded
+
+    def note_unpadded_run(self, sizes: Lengths, *, clean: bool) -> None:
+        self.clean = clean
+        self.unprepared.discard(sizes)
+
     def pads(self, lengths: Lengths, sizes: Lengths) -> bool:
         return self.clean and not (self.refused or lengths in self.unpadded or sizes in self.unprepared)
 
 
 @dataclass
 class Padded:
-    """One call, padded unless its `lengths` are its `sizes`."""
+    """One call, padded if it has any `pairs`."""
 
     real: Call
     call: Call
     lengths: Lengths
     sizes: Lengths
     family: Family
-    pairs: list[tuple[torch.Tensor, torch.Tensor]] = field(
-        default_factory=list
-    )  # Each real, and its stand-in.
+    pairs: list[Pair] = field(default_factory=list)
 
     @property
     def cuts(self) -> list[tuple[int, int]]:
@@ -75,20 +85,24 @@ class Padded:
                     if id(stand_in) in changed:
                         original.copy_(corner(stand_in, original.shape))
 
-    def tensors_of(self, result: Any) -> list[torch.Tensor]:
-        given = set(map(id, self.call.objects))
-        return take_apart(result, lambda it: id(it) in given or isinstance(it, torch.nn.Module))[1].tensors
+    @property
+    def is_laid_out_plainly(self) -> bool:
+        """Otherwise `contiguous` and `reshape` copy a real argument, where they do not copy its stand-in."""
+        return all(is_laid_out_plainly(real) for real, _ in self.pairs)
 
-    def cut(self, result: Any, shapes: Shapes) -> None:
-        """In place."""
-        originals = {id(stand_in): original for original, stand_in in self.pairs}
-        for tensor, shape in zip(self.tensors_of(result), shapes, strict=True):
-            if id(tensor) in originals:  # The function has returned its argument.
-                tensor.data = originals[id(tensor)].data
-            elif tensor.shape != shape:
-                layout, part = memory_format_of(tensor), corner(tensor, shape)
-                is_dense = tensor.is_contiguous(memory_format=layout)
-                tensor.data = part.contiguous(memory_format=layout) if is_dense else part
+    def unpadded(self) -> Padded:
+        return Padded(self.real, self.real, self.lengths, self.lengths, self.family)
+
+    def tensors_of(self, result: Any) -> list[torch.Tensor]:
+        return self._taken_apart(result)[1].tensors
+
+    def cut(self, result: Any, shapes: Shapes) -> Any:
+        shape, parts = self._taken_apart(result)
+        return Builder(cut(parts.tensors, shapes, self.pairs), parts.objects).build(shape)
+
+    def _taken_apart(self, result: Any) -> tuple[Shape, Flattener]:
+        given = set(map(id, self.call.objects))
+        return take_apart(result, lambda it: id(it) in given or isinstance(it, torch.nn.Module))
 
 
 class Padding:
@@ -110,7 +124,7 @@ class Padding:
         shares_memory = any(
             id(call.tensors[at]) in varying for group in overlaps(call.tensors) for at, _ in group
         )
-        if shares_memory or not (sizes == lengths or family.pads(lengths, sizes)):
+        if shares_memory or not family.pads(lengths, sizes):
             return Padded(call, call, lengths, lengths, family)
         return self.resized(call, lengths, sizes, family)
 

@@ -55,7 +55,7 @@ class _Sizes(private.DispatchMode):
 def derive(
     function: Callable[..., Any], padded: Padded, axes: Mapping[int, Mapping[int, int]]
 ) -> ShapeRule | None:
-    """None if it cannot run without data. `axes` has the bucket of each padded dimension, by the tensor's id."""
+    """None if it cannot run without data. `axes` has each padded dimension's bucket, by the tensor's id."""
     real, undo, sizes = padded.real, Undo(), _Sizes()
     Snapshot(all_roots(function, real), undo=undo)
     try:
