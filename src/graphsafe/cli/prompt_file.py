@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import codecs
 import json
 import re
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import fields
+from difflib import get_close_matches
+from functools import lru_cache
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -21,13 +22,43 @@ from graphsafe.errors import InputError, brief
 MAX_BYTES = 256 << 20
 _SAMPLING_FIELDS = {field.name for field in fields(SamplingParams)}
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8"),
+# Given every code page to choose from, a detector misreads short Western text.
+_ENCODINGS = (
+    "utf-8",
+    "utf-8-sig",
+    "cp1252",
+    *(f"utf-{n}{end}" for n in (16, 32) for end in ("", "-le", "-be")),
 )
+_FIELDS = {*_SAMPLING_FIELDS, *PROMPT_FIELDS, "chat_template_kwargs"}
+_FIELDS_BY_LETTERS = {name.replace("_", ""): name for name in _FIELDS}
+# A letter away from a short name lies another word, such as "speed", and from a prompt's, "prompt_id".
+_LONG_OPTIONS = [it for it, name in _FIELDS_BY_LETTERS.items() if len(it) > 4 and name not in PROMPT_FIELDS]
+# What other programs call a field. These are too far from our names to pass for slips.
+_OTHER_NAMES = {
+    "max_tokens": "max_new_tokens max_completion_tokens max_output_tokens max_length n_predict num_predict",
+    "n": "num_return_sequences",
+    "temperature": "temp do_sample",
+    "repetition_penalty": "repeat_penalty rep_penalty",
+    "frequency_penalty": "freq_penalty",
+    "seed": "random_seed",
+    "stop": "stop_sequences stop_strings",
+    "logprobs": "top_logprobs",
+    "structured_outputs": "response_format json_schema regex grammar guided_json guided_regex guided_choice "
+    "guided_grammar",
+    "messages": "system system_prompt",
+    "chat_template_kwargs": "tools enable_thinking reasoning_effort",
+}
+_MEANT = {other.replace("_", ""): name for name, others in _OTHER_NAMES.items() for other in others.split()}
+_UNSUPPORTED = {
+    "mintokens",
+    "minnewtokens",
+    "typicalp",
+    "numbeams",
+    "bestof",
+    "badwords",
+    "norepeatngramsize",
+}
+_GROUPS_OF_OPTIONS = {"samplingparams", "generationconfig"}
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
 
 
@@ -68,27 +99,19 @@ def _read(name: str) -> bytes:
 
 
 def _decode(data: bytes, label: str) -> str:
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), None)
-    if encoding is None and b"\0" in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+    import chardet
+
+    found = chardet.detect(data, max_bytes=MAX_BYTES, include_encodings=_ENCODINGS, compat_names=False)
+    encoding = found["encoding"] or "utf-8"  # It names none for text with control characters.
     try:
-        text = data.decode(encoding or "utf-8")
+        text = data.decode(encoding)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        problem = f"{label}, line {line} is not valid {(encoding or 'utf-8').upper()}"
-        text = data.decode("cp1252", errors="replace")
-        # Western text has few accents. Anything else is another code page, or damaged UTF-8.
-        if (
-            encoding
-            or re.search("\ufffd|[^\x00-\x7f]{4}", text)
-            or not data.decode(errors="ignore").isascii()
-        ):
-            raise InputError(f"{problem}; save the file as UTF-8") from None
-        note(f"graphsafe: {problem}, so the file is read as Windows-1252")
+        raise InputError(f"{label}, line {line} is not valid {encoding.upper()}; save it as UTF-8") from None
     if "\0" in text:
-        raise InputError(
-            f"{label} is not a text file; it must be text or JSON Lines, with a prompt on each line"
-        )
+        raise InputError(f"{label} is not a text file; it must be text or JSON Lines, saved as UTF-8")
+    if encoding == "cp1252" and not text.isascii():
+        note(f"graphsafe: {label} is read as Windows-1252; if it is anything else, save it as UTF-8")
     return text
 
 
@@ -124,6 +147,11 @@ def _entry(place: str, value: Any, sampling: SamplingOptions) -> Entry:
         value = {"prompt": value}
     elif isinstance(value, list) and _is_one_prompt(value):
         value = {"prompt_token_ids" if isinstance(value[0], int) else "messages": value}
+    for name, it in value.items() if isinstance(value, dict) else ():
+        if it is not None and (advice := _advice(name)):
+            raise InputError(
+                f"{place}: {brief(name)} would have no effect; {advice}. If it is your own field, rename it"
+            )
     given = [name for name in PROMPT_FIELDS if value.get(name) is not None] if isinstance(value, dict) else []
     if len(given) != 1:
         raise InputError(
@@ -144,6 +172,27 @@ def _entry(place: str, value: Any, sampling: SamplingOptions) -> Entry:
         )
     except InputError as error:
         raise InputError(f"{place}: {error}") from None
+
+
+@lru_cache(1024)  # Most lines have the same fields.
+def _advice(name: str) -> str | None:
+    """For a field that seems meant to change the answer, and would not."""
+    if name in _FIELDS:
+        return None
+    letters = re.sub(r"[\W_]", "", name.lower())
+    if letters in _UNSUPPORTED:
+        return "there is no such option"
+    if letters in _GROUPS_OF_OPTIONS:
+        return "put its fields beside the prompt"
+    if letters in _MEANT:
+        return f'use "{_MEANT[letters]}"'
+    same = _FIELDS_BY_LETTERS.get(letters) or _FIELDS_BY_LETTERS.get(letters.removesuffix("s"))
+    alike = [
+        it for it in get_close_matches(letters, _LONG_OPTIONS, cutoff=0.8) if abs(len(it) - len(letters)) < 3
+    ]
+    if same or alike:
+        return f'it should be "{same or _FIELDS_BY_LETTERS[alike[0]]}"'
+    return None
 
 
 def _whole(value: Any) -> Any:
