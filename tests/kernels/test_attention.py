@@ -2,7 +2,7 @@ from itertools import accumulate
 
 import pytest
 import torch
-from support.kernels import TARGETS, assert_near, both_forms
+from support.kernels import TARGETS, assert_near, both_forms, take_the_smallest_launches
 
 from graphsafe.kernels.attention import attend
 
@@ -114,6 +114,29 @@ def test_a_program_for_each_head_matches_the_twin(device, dtype, rows):
 def test_attention_in_order_matches_the_twin(device, dtype, rows, options):
     step = make_step(rows, dtype, 3, 1, 24, **options, padding=len(rows) - 1)
     check_forms(device, dtype, rows, [*step[:-1], True])
+
+
+@pytest.mark.parametrize(("device", "dtype"), TARGETS)
+@pytest.mark.parametrize(
+    ("rows", "deterministic"),
+    [([(300, 1), (9, 1)], False), ([(70, 9), (3, 2)], False), ([(0, 25), (40, 3)], False), ([(70, 9)], True)],
+    ids=["decodes", "drafts", "mixed", "drafts in order"],
+)
+def test_the_smallest_launch_matches_the_twin(monkeypatch, device, dtype, rows, deterministic):
+    passed = take_the_smallest_launches(monkeypatch, "attend")
+    step = make_step(rows, dtype, 6, 2, 32, norms=True, sinks=True)
+    check_forms(device, dtype, rows, [*step[:-2], False, deterministic])
+    assert min(passed) > 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [[(700, 9), (3, 2)], [(0, 90), (600, 40)]], ids=["drafts", "mixed"])
+@pytest.mark.parametrize("shape", [(32, 4, 128), (8, 4, 256)])
+def test_the_smallest_launch_in_order_has_the_same_bits(monkeypatch, rows, shape):
+    step = [it.cuda() if torch.is_tensor(it) else it for it in make_step(rows, torch.float16, *shape)]
+    usual, passed = attend(*step[:-1], True), take_the_smallest_launches(monkeypatch, "attend")
+    assert torch.equal(attend(*step[:-1], True)[:-2], usual[:-2])
+    assert min(passed) > 0
 
 
 def check_forms(device, dtype, rows, step):

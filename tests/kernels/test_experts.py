@@ -2,7 +2,14 @@ import json
 
 import pytest
 import torch
-from support.kernels import FLOAT32_TARGETS, INTERPRETED_HALF, TARGETS, assert_near, both_forms
+from support.kernels import (
+    FLOAT32_TARGETS,
+    INTERPRETED_HALF,
+    TARGETS,
+    assert_near,
+    both_forms,
+    take_the_smallest_launches,
+)
 from support.process import run_code
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
@@ -71,6 +78,14 @@ def test_triton_matches_the_twin(device, dtype, tokens, padding, hidden, inner, 
 @pytest.mark.parametrize("features", ["bias", "bias packed"])
 def test_a_tile_for_each_pair_matches_the_twin(device, dtype, features):
     check_mix(device, dtype, 1, 1, 48, 96, 160, 2, "clamped", features, deterministic=True)
+
+
+@pytest.mark.parametrize(("device", "dtype"), TARGETS)
+@pytest.mark.parametrize("features", ["bias", "bias packed"])
+def test_the_smallest_launch_matches_the_twin(monkeypatch, device, dtype, features):
+    passed = take_the_smallest_launches(monkeypatch, "mix_experts")
+    check_mix(device, dtype, 30, 2, 3, 64, 32, 2, "clamped", features)
+    assert min(passed) > 0
 
 
 @pytest.mark.gpu

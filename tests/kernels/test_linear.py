@@ -2,7 +2,7 @@ from functools import partial
 
 import pytest
 import torch
-from support.kernels import INTERPRETED_HALF, TARGETS, assert_near, both_forms
+from support.kernels import INTERPRETED_HALF, TARGETS, assert_near, both_forms, take_the_smallest_launches
 
 from graphsafe.kernels import norms  # noqa: F401 - It registers an operator.
 from graphsafe.kernels.linear import project, times
@@ -69,6 +69,19 @@ def test_deterministic_rows_have_the_same_bits_in_every_tiling(outputs, inputs, 
     assert_near(whole, product(2048, False).cpu(), dtype)
     assert [it for it in (1, 2, 4, 7, 16, 40, 130, 400) if not torch.equal(product(it), whole[-it:])] == []
     assert not torch.equal(product(1, False), product(2048, False)[-1:])
+
+
+@pytest.mark.parametrize(("device", "dtype"), [INTERPRETED_HALF, TARGETS[-1]])
+@pytest.mark.parametrize("rows", [3, 40])
+def test_the_smallest_launch_gives_the_same_product(monkeypatch, device, dtype, rows):
+    x, weight, gain = (torch.randn(*size, 512, dtype=dtype) for size in ([rows], [74], []))
+    step = x.new_empty(rows, 37), x, weight / 22, None, gain, 0.1, "silu", False, True
+    (_, usual), _ = both_forms("project", device, *step)
+    passed = take_the_smallest_launches(monkeypatch, "project")
+    (_, found), (_, expected) = both_forms("project", device, *step)
+    assert_near(found[0], expected[0], dtype)
+    assert device == "cpu" or torch.equal(found[0], usual[0])  # The interpreter adds in numpy's order.
+    assert min(passed) > 0
 
 
 @pytest.mark.parametrize(("device", "dtype"), TARGETS)

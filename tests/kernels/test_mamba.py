@@ -2,7 +2,7 @@ from itertools import accumulate
 
 import pytest
 import torch
-from support.kernels import TARGETS, assert_near, both_forms
+from support.kernels import TARGETS, assert_near, both_forms, take_the_smallest_launches
 from torch.nn import functional
 
 from graphsafe.kernels.mamba import recur
@@ -66,6 +66,16 @@ def test_triton_matches_the_twin(device, dtype, rows, shape, options):
         if shape[4] > 1 or kept.ndim == 4:  # With one tap, nothing reads the ring.
             assert torch.equal(kept.isnan().cpu(), expected_kept.isnan())
             assert_near(kept.nan_to_num(), expected_kept.nan_to_num(), dtype)
+
+
+@pytest.mark.parametrize(("device", "dtype"), TARGETS)
+def test_the_smallest_launch_matches_the_twin(monkeypatch, device, dtype):
+    passed = take_the_smallest_launches(monkeypatch, "recur")
+    step = make_step([(0, 20), (9, 3)], dtype, 2 if device == "cpu" else 64, 32, 16, 1, 4)
+    (found, after), (expected, expected_after) = both_forms("recur", device, *step)
+    assert_near(found, expected, dtype)
+    assert_near(after[2].nan_to_num(), expected_after[2].nan_to_num(), dtype)
+    assert min(passed) > 0
 
 
 @pytest.mark.parametrize(("device", "dtype"), TARGETS)

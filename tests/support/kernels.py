@@ -1,6 +1,7 @@
 """Runs an operator's Triton form: on the GPU if there is one, and otherwise in Triton's interpreter."""
 
 import functools
+import importlib
 
 import pytest
 import torch
@@ -15,6 +16,9 @@ INTERPRETED = pytest.param("cpu", torch.float32, marks=_NEEDS_INTERPRETER, id="i
 INTERPRETED_HALF = pytest.param("cpu", torch.float16, marks=_NEEDS_INTERPRETER, id="interpreted-half")
 FLOAT32_TARGETS = [INTERPRETED, pytest.param("cuda", torch.float32, marks=_GPU, id="gpu")]
 TARGETS = [*FLOAT32_TARGETS, pytest.param("cuda", torch.bfloat16, marks=_GPU, id="gpu-bf16")]
+# By capability: the bytes of shared memory that a program may take, and the processors of a common card.
+DEVICES = {75: (65_536, 40), 80: (166_912, 108), 86: (101_376, 82), 89: (101_376, 58), 90: (232_448, 132),
+           120: (101_376, 170)}  # fmt: skip
 
 
 @functools.cache
@@ -58,6 +62,20 @@ def both_forms(name, device, *arguments):
 
     triton = run(gpu_form(name), lambda tensor: tensor.to(device))
     return triton, run(TWINS[name], lambda tensor: tensor.float() if tensor.is_floating_point() else tensor)
+
+
+def take_the_smallest_launches(monkeypatch, name):
+    """As on a device with little shared memory. Returns how many launches each choice passed over."""
+    module, passed = importlib.import_module(gpu_form(name).__module__), []
+    real = module.run_first_that_fits
+
+    def run_last(launches):
+        *larger, last = launches
+        passed.append(len(larger))
+        real([last])
+
+    monkeypatch.setattr(module, "run_first_that_fits", run_last)
+    return passed
 
 
 def assert_near(found, expected, dtype):

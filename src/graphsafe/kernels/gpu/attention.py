@@ -1,5 +1,6 @@
 """`attend`: chooses the kernels and their settings from the shapes and the device."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from graphsafe.kernels.attention import FEW_ROWS, SHORT_CONTEXT
 from graphsafe.kernels.gpu.decode_attention import attend_one_token
+from graphsafe.kernels.gpu.fitting import Launch, halvings, run_first_that_fits
 from graphsafe.kernels.gpu.heads import LOG2_E
 from graphsafe.kernels.gpu.launch import MIN_DOT, dependent, processors
 from graphsafe.kernels.gpu.merging import part_floats
@@ -56,6 +58,10 @@ class _Step:
     @property
     def head_bytes(self) -> int:
         return self.block * self.qkv.itemsize
+
+    @property
+    def least_lanes(self) -> int:
+        return max(MIN_DOT, triton.next_power_of_2(self.group))
 
     def block_tokens(self, key_bytes: int, most: int) -> int:
         return min(max(key_bytes // self.head_bytes, MIN_DOT), most)
@@ -106,17 +112,18 @@ def attend(
     lanes = triton.next_power_of_2(group * longest_row)  # For a whole row.
     few = 0 < longest_row <= MIN_DOT and max(MIN_DOT, lanes) * step.head_bytes <= _MAX_FEW_QUERY_BYTES
     if deterministic:
-        _in_order(step, decode, lanes if few or decode else 0, page_table.shape[1] * page_tokens)
+        launches = _in_order(step, decode, lanes if few or decode else 0, page_table.shape[1] * page_tokens)
     elif decode:
-        _one_token(step, short or 0 < window <= SHORT_CONTEXT)
+        launches = _one_token(step, short or 0 < window <= SHORT_CONTEXT)
     elif few:
-        _few_tokens(step, max(MIN_DOT, lanes))
+        launches = _few_tokens(step, max(MIN_DOT, lanes))
     else:
-        _by_tiles(step)
+        launches = _by_tiles(step)
+    run_first_that_fits(launches)
     return step.out
 
 
-def _one_token(step: _Step, short: bool) -> None:
+def _one_token(step: _Step, short: bool) -> Iterator[Launch]:
     rows = len(step.qkv)
     by_head = short and rows <= (_MAX_ROWS_BY_HEAD if step.group > 1 else _MAX_UNSHARED_ROWS_BY_HEAD)
     heads = 1 if by_head else step.group
@@ -130,23 +137,27 @@ def _one_token(step: _Step, short: bool) -> None:
     splits = step.splits(rows * programs, warps, most)
     if by_head and rows * programs <= len(step.arrivals):
         splits = most  # Few of a short context's splits have any keys, and the others end at once.
-    attend_one_token[programs, rows, splits](
-        step.out, step.qkv, *step.cache, *step.turning, step.sinks,
-        step.parts(rows * programs, splits, real_lanes), step.arrivals, step.eps, **step.softmax,
-        **step.layout, HEADS=heads, LANES=1 if by_head else max(MIN_DOT, real_lanes), REAL_LANES=real_lanes,
-        BLOCK_TOKENS=block_tokens, SPLITS=splits, num_warps=warps, num_stages=_STAGES,
-    )  # fmt: skip
+    parts = step.parts(rows * programs, splits, real_lanes)
+    for (tokens,) in halvings((block_tokens,), (MIN_DOT,)):
+        yield Launch(
+            attend_one_token, (programs, rows, splits),
+            step.out, step.qkv, *step.cache, *step.turning, step.sinks, parts, step.arrivals, step.eps,
+            **step.softmax, **step.layout, HEADS=heads, LANES=1 if by_head else step.least_lanes,
+            REAL_LANES=real_lanes, BLOCK_TOKENS=tokens, SPLITS=splits, num_warps=warps, num_stages=_STAGES,
+        )  # fmt: skip
 
 
-def _few_tokens(step: _Step, lanes: int) -> None:
+def _few_tokens(step: _Step, lanes: int) -> Iterator[Launch]:
     units = step.rows * step.kv_heads
     splits = step.splits(units, 4, _MAX_SPLITS)
-    attend_few_tokens[step.kv_heads, step.rows + 1, splits](
+    yield Launch(
+        attend_few_tokens, (step.kv_heads, step.rows + 1, splits),
         step.out, step.qkv, *step.cache, step.row_starts, len(step.qkv), *step.turning, step.sinks,
         step.parts(units, splits, lanes), step.arrivals, step.eps, **step.softmax, **step.layout,
         LANES=lanes, NEW_TOKENS=MIN_DOT, BLOCK_TOKENS=step.block_tokens(_NEAR_KEY_BYTES, _MAX_NEAR_TOKENS),
         SPLITS=splits, num_stages=_STAGES,
     )  # fmt: skip
+    yield from _by_tiles(step)  # Only tiles can cut a row's queries.
 
 
 def _store(step: _Step) -> None:
@@ -163,29 +174,30 @@ def _tile(step: _Step) -> tuple[int, int]:
     return max(_TILE_LANES // shrink, triton.next_power_of_2(step.group)), _TILE_TOKENS // shrink
 
 
-def _by_tiles(step: _Step) -> None:
+def _by_tiles(step: _Step) -> Iterator[Launch]:
     _store(step)
-    lanes, block_tokens = _tile(step)
-    attend_tiles[(most_tiles(len(step.qkv), step.rows, lanes // step.group) * step.kv_heads,)](
-        step.out, *step.cache, step.row_starts, step.rows, step.sinks, **step.softmax, **step.layout,
-        LANES=lanes, BLOCK_TOKENS=block_tokens, num_stages=_STAGES,
-    )  # fmt: skip
+    for lanes, block_tokens in halvings(_tile(step), (step.least_lanes, MIN_DOT)):
+        yield Launch(
+            attend_tiles, (most_tiles(len(step.qkv), step.rows, lanes // step.group) * step.kv_heads,),
+            step.out, *step.cache, step.row_starts, step.rows, step.sinks, **step.softmax, **step.layout,
+            LANES=lanes, BLOCK_TOKENS=block_tokens, num_stages=_STAGES,
+        )  # fmt: skip
 
 
-def _in_order(step: _Step, decode: bool, row_lanes: int, context: int) -> None:
-    """`row_lanes` is 0 unless every row is short. Only the size of a block of keys changes the bits."""
+def _in_order(step: _Step, decode: bool, row_lanes: int, context: int) -> Iterator[Launch]:
+    """`row_lanes` is 0 unless every row is short. A block of keys keeps its size, which sets the bits."""
     _store(step)
     (tile_lanes, block_tokens), segments = _tile(step), most_segments(context)
-    lanes = row_lanes or tile_lanes
-    units = (
-        len(step.qkv) if decode else most_tiles(len(step.qkv), step.rows, lanes // step.group)
-    ) * step.kv_heads
-    may_split = row_lanes and units * segments * part_floats(lanes, step.block) <= _MAX_PART_FLOATS
-    splits = step.splits(units, 2, segments) if may_split else 1
-    attend_in_order[units, splits](
-        step.out, *step.cache, None if decode else step.row_starts, step.rows, step.sinks,
-        step.parts(units, segments, lanes) if splits > 1 else None, segments, step.arrivals,
-        **step.softmax, **step.layout, TILE_TOKENS=lanes // step.group, LANES=max(MIN_DOT, lanes),
-        REAL_LANES=lanes, BLOCK_TOKENS=block_tokens, num_warps=2 if row_lanes and splits == 1 else 4,
-        num_stages=_STAGES, enable_fp_fusion=False,
-    )  # fmt: skip
+    for (lanes,) in halvings((row_lanes or tile_lanes,), (step.least_lanes,)):
+        tiles = len(step.qkv) if decode else most_tiles(len(step.qkv), step.rows, lanes // step.group)
+        units = tiles * step.kv_heads
+        may_split = row_lanes and units * segments * part_floats(lanes, step.block) <= _MAX_PART_FLOATS
+        splits = step.splits(units, 2, segments) if may_split else 1
+        yield Launch(
+            attend_in_order, (units, splits),
+            step.out, *step.cache, None if decode else step.row_starts, step.rows, step.sinks,
+            step.parts(units, segments, lanes) if splits > 1 else None, segments, step.arrivals,
+            **step.softmax, **step.layout, TILE_TOKENS=lanes // step.group, LANES=max(MIN_DOT, lanes),
+            REAL_LANES=lanes, BLOCK_TOKENS=block_tokens, num_warps=2 if row_lanes and splits == 1 else 4,
+            num_stages=_STAGES, enable_fp_fusion=False,
+        )  # fmt: skip

@@ -1,5 +1,6 @@
 """`route` and `mix_experts`: choose the kernels and their settings from the shapes."""
 
+from collections.abc import Iterator
 from functools import partial
 
 import triton
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from graphsafe.kernels.gpu.expert_groups import add_shares, multiply_groups
 from graphsafe.kernels.gpu.expert_vectors import experts_down, experts_up
+from graphsafe.kernels.gpu.fitting import Launch, run_first_that_fits
 from graphsafe.kernels.gpu.launch import MIN_DOT, dependent
 from graphsafe.kernels.gpu.norms import normed
 from graphsafe.kernels.gpu.routing import choose_experts, sort_pairs
@@ -113,19 +115,22 @@ def _in_tiles(
     # An early start crowds programs onto the processors that have room, and unpacking needs all of them.
     own_launch = launch if up[1] is None else {**launch, "launch_pdl": False}
 
-    def multiply(out: Tensor, x: Tensor, matrix: _Matrix, *activation: str | float | None) -> None:
-        tile = expert_tile(pairs, count, x, grouped)
-        # Each expert may leave one partly filled.
-        tiles = pairs // tile.rows + min(count, pairs) if grouped else pairs
-        multiply_groups[(tiles * triton.cdiv(matrix[0].shape[1], tile.outputs),)](
-            out, x, order, counts, experts, *matrix, *activation, pairs // len(x), count, out.shape[1],
-            x.shape[1], triton.next_power_of_2(count), tile.rows, tile.outputs, tile.inputs, **own_launch,
-            num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=False,
-        )  # fmt: skip
+    def products(
+        out: Tensor, x: Tensor, matrix: _Matrix, *activation: str | float | None
+    ) -> Iterator[Launch]:
+        for tile in expert_tile(pairs, count, x, grouped).and_smaller():
+            # Each expert may leave one partly filled.
+            tiles = pairs // tile.rows + min(count, pairs) if grouped else pairs
+            yield Launch(
+                multiply_groups, (tiles * triton.cdiv(matrix[0].shape[1], tile.outputs),),
+                out, x, order, counts, experts, *matrix, *activation, pairs // len(x), count, out.shape[1],
+                x.shape[1], triton.next_power_of_2(count), tile.rows, tile.outputs, tile.inputs, **own_launch,
+                num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=False,
+            )  # fmt: skip
 
     made = stream.new_empty(pairs, hidden)
-    multiply(inner, normed(stream, gain, eps), up, *gating)
-    multiply(made, inner, down, None, None, None)
+    run_first_that_fits(products(inner, normed(stream, gain, eps), up, *gating))
+    run_first_that_fits(products(made, inner, down, None, None, None))
     add_shares[tokens, triton.cdiv(hidden, _BLOCK)](
         stream, made, experts, shares, top_k, hidden, _BLOCK, accumulate, **launch
     )

@@ -28,9 +28,11 @@ def processors(device: torch.device) -> int:
 
 
 def shared_memory(device: torch.device) -> int:
+    """The bytes that one program may take."""
     if device.type != "cuda":
         return _INTERPRETED_SHARED_BYTES
-    return getattr(_properties(device), "shared_memory_per_block_optin", 0)
+    properties = _properties(device)
+    return getattr(properties, "shared_memory_per_block_optin", properties.shared_memory_per_block)
 
 
 def has_dependent_launch(device: torch.device) -> bool:

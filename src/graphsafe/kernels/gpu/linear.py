@@ -1,5 +1,6 @@
 """`project`: our own products for few rows or a deterministic step, and else cuBLAS."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from graphsafe.kernels.gpu.activations import activate
+from graphsafe.kernels.gpu.fitting import Launch, run_first_that_fits
 from graphsafe.kernels.gpu.launch import dependent, let_next_start, wait_for_previous
 from graphsafe.kernels.gpu.norms import normed
 from graphsafe.kernels.gpu.segment_products import multiply_segments
@@ -84,14 +86,7 @@ def project(
         return
     # Whether a product and a sum become one instruction can differ between two tilings, so none do.
     shared["enable_fp_fusion"] = False
-    if small := segment_tile(rows, weight, gain is not None):
-        multiply_segments[(small.programs(rows, len(weight)),)](
-            out, x, weight, bias, gain, rows, outputs, inputs, None if gain is None else eps,
-            small.rows, small.outputs, small.inputs // SEGMENT, SEGMENT, **shared, num_warps=small.warps,
-        )  # fmt: skip
-    else:  # If one row would be summed by segments, then so must all.
-        segment = SEGMENT if deterministic and segment_tile(1, weight, gain is not None) else 0
-        _by_tiles(out, x, weight, bias, gain, eps, segment, shared)
+    run_first_that_fits(_by_tiles(out, x, weight, bias, gain, eps, deterministic, shared))
 
 
 def _by_tiles(
@@ -101,10 +96,18 @@ def _by_tiles(
     bias: Tensor | None,
     gain: Tensor | None,
     eps: float,
-    segment: int,
+    deterministic: bool,
     shared: dict[str, Any],
-) -> None:
-    (rows, inputs), scales, tile = x.shape, None, matrix_tile(len(x), weight, segment > 0)
+) -> Iterator[Launch]:
+    (rows, inputs), outputs, scales = x.shape, out.shape[1], None
+    if small := segment_tile(rows, weight, gain is not None):
+        yield Launch(
+            multiply_segments, (small.programs(rows, len(weight)),),
+            out, x, weight, bias, gain, rows, outputs, inputs, None if gain is None else eps,
+            small.rows, small.outputs, small.inputs // SEGMENT, SEGMENT, **shared, num_warps=small.warps,
+        )  # fmt: skip
+    # If one row could be summed by segments, then so must all.
+    segment = SEGMENT if deterministic and segment_tile(1, weight, gain is not None) else 0
     if gain is not None and rows > _MAX_NORMED_ROWS:
         gained, scales = torch.empty_like(x), x.new_empty(rows, dtype=torch.float32)
         apply_gain[triton.cdiv(rows, _GAINED_ROWS), 1 + triton.cdiv(inputs, _GAINED_INPUTS)](
@@ -112,11 +115,13 @@ def _by_tiles(
             **dependent(x.device), num_warps=2, num_stages=3, enable_fp_fusion=False,
         )  # fmt: skip
         x, gain = gained, None
-    multiply_tiles[(tile.programs(rows, len(weight)),)](
-        out, x, weight, bias, gain, scales, rows, out.shape[1], inputs, None if gain is None else eps,
-        tile.rows, tile.outputs, tile.inputs, segment, tile.prefetched, **shared,
-        num_warps=tile.warps, num_stages=tile.stages,
-    )  # fmt: skip
+    for tile in matrix_tile(rows, weight, segment > 0).and_smaller():
+        yield Launch(
+            multiply_tiles, (tile.programs(rows, len(weight)),),
+            out, x, weight, bias, gain, scales, rows, outputs, inputs, None if gain is None else eps,
+            tile.rows, tile.outputs, tile.inputs, segment, tile.prefetched, **shared,
+            num_warps=tile.warps, num_stages=tile.stages,
+        )  # fmt: skip
 
 
 def _by_cublas(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, shared: dict[str, Any]) -> None:

@@ -4,6 +4,7 @@ import torch
 import triton
 from torch import Tensor
 
+from graphsafe.kernels.gpu.fitting import Launch, halvings, run_first_that_fits
 from graphsafe.kernels.gpu.launch import MIN_DOT, dependent, processors
 from graphsafe.kernels.gpu.mamba_scan import convolve_tiles, scan_rows
 from graphsafe.kernels.gpu.mamba_steps import scan_tokens
@@ -71,9 +72,12 @@ def recur(
         return out
     few = rows * heads < processors(projected.device)  # Then each head is cut finer, to fill the device.
     widest = MIN_DOT if few else min(triton.next_power_of_2(width), _SCAN_VALUES // block_size)
-    block_width = max(MIN_DOT, widest)
-    chunk = min(_MAX_CHUNK, _CHUNK_VALUES // block_size) if projected.dtype == torch.bfloat16 else MIN_DOT
-    scan_rows[heads * triton.cdiv(width, block_width), rows](
-        *rest, **ssm, **launch, BLOCK_WIDTH=block_width, CHUNK=chunk, num_stages=_SCAN_STAGES
-    )
+    longest = min(_MAX_CHUNK, _CHUNK_VALUES // block_size) if projected.dtype == torch.bfloat16 else MIN_DOT
+    run_first_that_fits(
+        Launch(
+            scan_rows, (heads * triton.cdiv(width, block_width), rows),
+            *rest, **ssm, **launch, BLOCK_WIDTH=block_width, CHUNK=chunk, num_stages=_SCAN_STAGES,
+        )
+        for chunk, block_width in halvings((longest, max(MIN_DOT, widest)), (MIN_DOT, MIN_DOT))
+    )  # fmt: skip
     return out

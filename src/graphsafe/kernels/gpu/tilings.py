@@ -1,15 +1,19 @@
 """How a product is cut among programs. It follows from shapes and the device, as fitted on an H100."""
 
+from collections.abc import Iterator
+from itertools import islice
 from typing import NamedTuple
 
 import torch
 import triton
 
+from graphsafe.kernels.gpu.fitting import halvings
 from graphsafe.kernels.gpu.launch import MIN_DOT, processors, shared_memory
 
 # The weights that a vector product's program holds in registers. Small matrices need more programs.
 _VECTOR_BYTES, _SMALL_VECTOR_BYTES, _SMALL_SIDE = 32 << 10, 16 << 10, 2048
 _LONG_INPUTS = 3072
+_LEAST_STAGES = 2
 _HALF_DOT = MIN_DOT // 2  # The rows that the matrix units take at once.
 SEGMENT = 256  # The inputs that a warp of `multiply_segments` takes.
 
@@ -24,6 +28,13 @@ class Tile(NamedTuple):
 
     def programs(self, rows: int, outputs: int) -> int:
         return triton.cdiv(rows, self.rows) * triton.cdiv(outputs, self.outputs)
+
+    def and_smaller(self) -> Iterator["Tile"]:
+        """All have the same inputs, and so add in the same order."""
+        for (stages,) in halvings((self.stages,), (_LEAST_STAGES,)):
+            yield self._replace(stages=stages)
+        for rows, outputs in islice(halvings((self.rows, self.outputs), (MIN_DOT, MIN_DOT)), 1, None):
+            yield self._replace(rows=rows, outputs=outputs, stages=stages)
 
 
 _FLOAT32 = Tile(16, 32, 32, 4, 2)
@@ -75,7 +86,8 @@ def matrix_tile(rows: int, weight: torch.Tensor, segmented: bool) -> Tile:
         tile = next((it for it, each in ladder if it.programs(rows, outputs) <= each * units), largest)
     assert SEGMENT % tile.inputs == 0  # Or its sums could not end where a segment does.
     stage_bytes = (tile.rows + tile.outputs + 1) * tile.inputs * weight.itemsize
-    return tile._replace(stages=max(2, min(tile.stages, shared_memory(weight.device) // stage_bytes)))
+    stages = min(tile.stages, shared_memory(weight.device) // stage_bytes)
+    return tile._replace(stages=max(_LEAST_STAGES, stages))
 
 
 def _flat_tile(rows: int, outputs: int, inputs: int, units: int) -> Tile:
