@@ -102,6 +102,7 @@ def test_only_line_ends_separate_prompts(read):
         ('"a"\n{"question": "b"}', 'line 2 needs one of "prompt"'),
         ('{"prompt": 3}', "line 1.*must be text"),
         ('{"prompt": "a", "top_p": 5}', "line 1: top_p"),
+        ('{"messages": [{"role": "User ", "content": "a"}]}', 'line 1: the role .User . should be "user"'),
         ("[" * 100_000, "not valid JSON"),
         (b"PK\x03\x04\0\0", "not a text file"),
         ('"a"\n"b"'.encode("utf-16")[:-1], "line 2 is not valid UTF-16"),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 import sys
+import unicodedata
 from collections.abc import Iterator, Mapping
 from dataclasses import fields
 from difflib import get_close_matches
@@ -59,6 +60,7 @@ _UNSUPPORTED = {
     "norepeatngramsize",
 }
 _GROUPS_OF_OPTIONS = {"samplingparams", "generationconfig"}
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
 
 
@@ -160,6 +162,12 @@ def _entry(place: str, value: Any, sampling: SamplingOptions) -> Entry:
     prompt = value[given[0]]
     if given == ["prompt"] and not (isinstance(prompt, str) and prompt.strip()):
         raise InputError(f'{place}: "prompt" must be text that is not empty, not {brief(prompt)}')
+    for message in prompt if given == ["messages"] and isinstance(prompt, list) else ():
+        role = message.get("role") if isinstance(message, dict) else None
+        if (
+            isinstance(role, str) and role not in _ROLES and _letters(role) in _ROLES
+        ):  # Templates may skip it.
+            raise InputError(f'{place}: the role {brief(role)} should be "{_letters(role)}"')
     overrides = {
         name: _whole(it) for name, it in value.items() if name in _SAMPLING_FIELDS and it is not None
     }
@@ -179,7 +187,7 @@ def _advice(name: str) -> str | None:
     """For a field that seems meant to change the answer, and would not."""
     if name in _FIELDS:
         return None
-    letters = re.sub(r"[\W_]", "", name.lower())
+    letters = _letters(name)
     if letters in _UNSUPPORTED:
         return "there is no such option"
     if letters in _GROUPS_OF_OPTIONS:
@@ -193,6 +201,10 @@ def _advice(name: str) -> str | None:
     if same or alike:
         return f'it should be "{same or _FIELDS_BY_LETTERS[alike[0]]}"'
     return None
+
+
+def _letters(word: str) -> str:
+    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", word).lower())
 
 
 def _whole(value: Any) -> Any:

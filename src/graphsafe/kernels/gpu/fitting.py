@@ -19,7 +19,7 @@ class Launch:
     """`kernel[grid](out, *arguments, **options)`, not yet run."""
 
     def __init__(
-        self, kernel: Any, grid: tuple[int, ...], out: torch.Tensor, *arguments: Any, **options: Any
+        self, kernel: Any, grid: tuple[int, ...], out: torch.Tensor, /, *arguments: Any, **options: Any
     ) -> None:
         self.kernel, self.grid, self.device = kernel, grid, out.device
         self.arguments, self.options = (out, *arguments), options

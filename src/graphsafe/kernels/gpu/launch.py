@@ -15,7 +15,8 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 MIN_DOT = 16  # The longer sides of a matrix instruction. tl.dot pads fewer rows, and refuses fewer inputs.
 LINE = tl.constexpr(64)  # The half-precision values in a cache line.
-_INTERPRETED_PROCESSORS, _INTERPRETED_SHARED_BYTES = 8, 64 << 10
+_LEAST_SHARED_BYTES = 64 << 10
+_INTERPRETED_PROCESSORS, _INTERPRETED_SHARED_BYTES = 8, _LEAST_SHARED_BYTES
 
 
 @cache
@@ -31,8 +32,7 @@ def shared_memory(device: torch.device) -> int:
     """The bytes that one program may take."""
     if device.type != "cuda":
         return _INTERPRETED_SHARED_BYTES
-    properties = _properties(device)
-    return getattr(properties, "shared_memory_per_block_optin", properties.shared_memory_per_block)
+    return getattr(_properties(device), "shared_memory_per_block_optin", _LEAST_SHARED_BYTES)
 
 
 def has_dependent_launch(device: torch.device) -> bool:
