@@ -103,7 +103,7 @@ def _check_every_length(
             plan.padded.family.refused = True
             router.fall_back(leak)
             return
-        if not probes.takes_made_up_lengths(plan.route.trace, plan.padded.real, padded):
+        if not probes.takes_made_up_lengths(plan.padded.real, padded):
             return
         failures = 0
         for lengths in itertools.islice(_unchecked_lengths(padder, given, graphs), _MAX_CHECKS):

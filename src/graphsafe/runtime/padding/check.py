@@ -26,7 +26,7 @@ from graphsafe.runtime.memory import overlaps, storage_address
 from graphsafe.runtime.padding import probes, shape_rules
 from graphsafe.runtime.padding.output_sizes import Shapes
 from graphsafe.runtime.padding.padding import Padded, Padding
-from graphsafe.runtime.padding.rehearsal import Halt, Rehearsal
+from graphsafe.runtime.padding.rehearsal import Halt, MadeUpRun, Rehearsal
 from graphsafe.runtime.report import Fallback
 from graphsafe.runtime.router import Route, Router
 from graphsafe.runtime.section import intercepted
@@ -71,7 +71,7 @@ class PaddingCheck:
     def run(self) -> Any:
         """Returns what the real call does."""
         router, journal, padded = self._router, self._journal, self._padded
-        calls, kind = router.replays + router.eager_calls, Rehearsal if self._made_up else FirstRun
+        calls, kind = router.replays + router.eager_calls, MadeUpRun if self._made_up else FirstRun
         journal.save_generators(padded.real.generators)
         try:
             with journal.active(), intercepted(self._echo.record), journal.listening():
@@ -239,7 +239,7 @@ class PaddingCheck:
         )
         if lengths == padded.lengths or trace.has_sections or not probes.takes_made_up_data(trace):
             return []
-        if not probes.takes_made_up_lengths(trace, padded.real, self._dims):
+        if not probes.takes_made_up_lengths(padded.real, self._dims):
             return []
         return [self._padding.resized(call, lengths, lengths, padded.family).call]
 
@@ -270,7 +270,7 @@ class PaddingCheck:
         state = Snapshot(all_roots(function, call), undo=undo)
         try:
             with self._journal.listening():
-                return Rehearsal(call, state, self._router.home).observe(function, keyed=True)[0]
+                return MadeUpRun(call, state, self._router.home).observe(function, keyed=True)[0]
         finally:
             undo.apply()
 

@@ -11,7 +11,6 @@ from graphsafe.runtime.call import Call
 from graphsafe.runtime.memory import storage_address
 from graphsafe.runtime.operators import checks_values
 from graphsafe.runtime.structure import leaves, take_apart
-from graphsafe.runtime.tape import FROM_DATA, Operation, Place
 from graphsafe.runtime.trace import Trace
 
 _MASKED_OUT = -1e4  # An additive mask holds this or less.
@@ -24,23 +23,13 @@ def takes_made_up_data(trace: Trace) -> bool:
     return not (trace.opaque or trace.writes_unseen)
 
 
-def takes_made_up_lengths(trace: Trace, call: Call, padded: Collection[int]) -> bool:
-    """False if something may hold a length or a position. `padded` has the ids of the padded tensors."""
-    others = [it for it in call.tensors if id(it) not in padded]
+def takes_made_up_lengths(call: Call, padded: Collection[int]) -> bool:
+    """False if an argument may hold a length or a position. `padded` has the ids of the padded tensors."""
     shape = take_apart([*call.args, *call.kwargs.values()])[0]
     numbers = (leaf[2] for _, leaf in leaves(shape, "") if leaf[0] == "atom")
-    if any(_is_whole(it.dtype) for it in others) or any(type(it) is int and it > 1 for it in numbers):
+    if any(type(it) is int and it > 1 for it in numbers):
         return False
-    varying = {buffer for buffer, address in trace.addresses.items() if address not in trace.touched}
-    fixed = {it.buffer for it in _sources(trace) if _is_whole(it.layout.dtype)} - varying
-    for operation in trace.operations:
-        places = operation.places()
-        has_fixed_index = any(it.buffer in fixed and _is_whole(it.layout.dtype) for it in places[1:])
-        if has_fixed_index and places[0].buffer in varying and checks_values(operation.operator):
-            return False
-        _spread(varying, operation)
-        _spread(fixed, operation)
-    return True
+    return not any(_is_whole(it.dtype) for it in call.tensors if id(it) not in padded)
 
 
 def data_among(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -92,35 +81,19 @@ def _offset_noise(tensor: torch.Tensor, sign: int) -> torch.Tensor:
 
 def _reaches_a_check(trace: Trace, tensors: Sequence[torch.Tensor]) -> bool:
     """True if their values may become an index or a probability. On a GPU, a bad one ends the process."""
-    reached = _buffers_of(trace, tensors)
-    for operation in trace.operations:
-        if checks_values(operation.operator):
-            places = operation.places()
-            if _BY_INDEX.match(str(operation.operator)):
-                places = [it for it in places if _is_whole(it.layout.dtype)]
-            if any(it.buffer in reached for it in places):
-                return True
-        _spread(reached, operation)
-    return False
-
-
-def _buffers_of(trace: Trace, tensors: Sequence[torch.Tensor]) -> set[int]:
     addresses = set(map(storage_address, tensors))
-    return {buffer for buffer, address in trace.addresses.items() if address in addresses}
-
-
-def _sources(trace: Trace) -> Iterator[Place]:
-    """The tensors that no operator has computed."""
+    reached = {buffer for buffer, address in trace.addresses.items() if address in addresses}
     for operation in trace.operations:
-        yield from (it for it in operation.places() if it.buffer < 0)
-        yield from (it for _, it in operation.made if operation.operator is FROM_DATA)
-
-
-def _spread(reached: set[int], operation: Operation) -> None:
-    places = operation.places()
-    if any(it.buffer in reached for it in places):
-        reached.update(it.buffer for it in places if it.written)
-        reached.update(it.buffer for _, it in operation.made)
+        places = operation.places()
+        if found := [it for it in places if it.buffer in reached]:
+            is_only_data = _BY_INDEX.match(str(operation.operator)) and not any(
+                _is_whole(it.layout.dtype) for it in found
+            )
+            if checks_values(operation.operator) and not is_only_data:
+                return True
+            reached.update(it.buffer for it in places if it.written)
+            reached.update(it.buffer for _, it in operation.made)
+    return False
 
 
 def _is_whole(dtype: torch.dtype) -> bool:
