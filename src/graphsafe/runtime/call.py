@@ -19,8 +19,8 @@ class UnkeyableError(Exception):
 
 class Call:
     __slots__ = (
-        "_addresses", "_names", "_shapes", "_static_places", "args", "containers", "generators", "key", "kwargs",
-        "objects", "static_count", "tensors",
+        "_addresses", "_names", "_shapes", "_static_places", "args", "containers", "generators", "key",
+        "kwargs", "objects", "static_count", "tensors",
     )  # fmt: skip
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], static: Collection[int | str]) -> None:

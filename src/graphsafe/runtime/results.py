@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from typing import Any
@@ -45,6 +46,8 @@ def unrepeatable_part(result: object, call: Call, state: Snapshot) -> str | None
         type(it) is torch.Tensor and private.is_plain(it) and not vars(it) for it in flattener.tensors
     ):
         return "a sparse, nested or subclassed tensor, or one with attributes"
+    if any(it.is_leaf and it.grad is not None for it in flattener.tensors):
+        return "a new tensor that has a `.grad`"
     strangers = (it for it in flattener.objects if object_source(it, call, state) is None)
     return next((f"a new {type(stranger).__name__}" for stranger in strangers), None)
 
@@ -58,14 +61,20 @@ class Results:
         self._objects = [source for it in flattener.objects if (source := object_source(it, captured, state))]
         self._aliases: dict[int, Callable[[Tensors], torch.Tensor]] = {}
         self.owned: list[torch.Tensor] = []
+        self._with_gradients = [at for at, it in enumerate(flattener.tensors) if it.requires_grad]
+        inference = []
         for index, tensor in enumerate(flattener.tensors):
             if alias := alias_source(tensor, captured.tensors, state.storages):
                 self._aliases[index] = alias
             else:
                 self.owned.append(tensor.detach())
+                inference.append(tensor.is_inference())
+        # Copies are inference tensors if the caller's mode says so, but the function may have had its own.
+        self._inference = inference if set(inference) - {torch.is_inference_mode_enabled()} else []
         self._groups = overlaps(self.owned)
         self._clone_keeps_layout = not self._groups and all(map(is_dense, self.owned))
-        self._is_one_tensor = self._shape[0] == "tensor" and bool(self.owned) and self._clone_keeps_layout
+        is_plain = self._clone_keeps_layout and not (self._with_gradients or self._inference)
+        self._is_one_tensor = self._shape[0] == "tensor" and bool(self.owned) and is_plain
 
     def hand_out(self, call: Call, state: Snapshot, loans: Loans | None) -> Any:
         """With `loans`, the graph's own tensors are lent, not copied."""
@@ -73,17 +82,34 @@ class Results:
             return self._assemble(loans.lend(self.owned), call, state)
         if self._is_one_tensor:
             return self.owned[0].clone()
-        if self._clone_keeps_layout:
-            return self._assemble([tensor.clone() for tensor in self.owned], call, state)
-        return self._assemble(copies_of(self.owned, self._groups), call, state)
+        return self._assemble(self._copies_in_modes() if self._inference else self._copies(), call, state)
 
     def as_they_are(self, call: Call, state: Snapshot) -> Any:
         """After a capture that failed, when no graph owns them."""
         return self._assemble(list(self.owned), call, state)
 
+    def _copies(self) -> list[torch.Tensor]:
+        if self._clone_keeps_layout:
+            return [tensor.clone() for tensor in self.owned]
+        return copies_of(self.owned, self._groups)
+
+    def _copies_in_modes(self) -> list[torch.Tensor]:
+        first = self._inference[0]
+        with torch.inference_mode(first):
+            copies = self._copies()
+        for index, inference in enumerate(self._inference):
+            if inference != first:
+                with torch.inference_mode(inference):
+                    it = copies[index]
+                    copies[index] = Layout.of(it).view(it.untyped_storage(), int(it.storage_offset()))
+        return copies
+
     def _assemble(self, tensors: list[torch.Tensor], call: Call, state: Snapshot) -> Any:
         for index, alias in self._aliases.items():
             tensors.insert(index, alias(call.tensors))
+        for index in self._with_gradients:
+            with torch.inference_mode():  # The only mode that may ask this of both kinds of tensor.
+                tensors[index].requires_grad_()
         return Builder(tensors, [source(call, state) for source in self._objects]).build(self._shape)
 
 
@@ -95,7 +121,12 @@ def object_source(
         return lambda call, _: _given(call)[position]
     if (number := state.number_of(value)) is not None:
         return lambda _, now: now.objects[number]
-    return (lambda *_: value) if isinstance(value, type) else None
+    return (lambda *_: value) if isinstance(value, type) or _is_named_logger(value) else None
+
+
+def _is_named_logger(value: object) -> bool:
+    known = logging.Logger.manager.loggerDict
+    return isinstance(value, logging.Logger) and (value is logging.root or known.get(value.name) is value)
 
 
 def alias_source(
@@ -112,7 +143,12 @@ def alias_source(
 
 def _view_of_argument(index: int, layout: Layout, distance: int) -> Callable[[Tensors], torch.Tensor]:
     def view(given: Tensors) -> torch.Tensor:
-        start = int(given[index].storage_offset()) * given[index].itemsize + distance
-        return layout.view(given[index].untyped_storage(), start // layout.dtype.itemsize)
+        base = given[index]
+        start = (int(base.storage_offset()) * base.itemsize + distance) // layout.dtype.itemsize
+        is_alike = base.dtype == layout.dtype and (base.is_conj(), base.is_neg()) == layout[-2:]
+        if is_alike and type(base) in (torch.Tensor, torch.nn.Parameter):
+            # A true view shares the argument's version, and is an inference tensor only if that is.
+            return base.detach().as_strided(layout.shape, layout.strides, start)
+        return layout.view(base.untyped_storage(), start)
 
     return view

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import enum
+import logging
 import types
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
-
-from graphsafe.runtime import private
 
 Shape = tuple[Any, ...]
 Test = Callable[[object], bool]
@@ -21,7 +20,10 @@ _ATOMS = frozenset(
     | {torch.dtype, torch.device, torch.layout, torch.memory_format}
 )
 _CONTAINERS = (list, dict, OrderedDict)
+_VALUES = (int, float, complex, str, bytes)
 _NUMBER_TYPES = {"decimal", "fractions", "numpy"}
+_REBUILT_BASES = (object, types.SimpleNamespace, *_CONTAINERS)
+_IMMUTABLE_TYPE = 1 << 8
 _MAX_DEPTH = 64
 
 
@@ -49,13 +51,21 @@ def constant(value: Any) -> Shape | None:
     kind = type(value)
     if kind in _ATOMS or issubclass(kind, enum.Enum):
         return ("atom", kind, value)
-    if kind is float or (issubclass(kind, (float, complex)) and not getattr(value, "__dict__", None)):
+    if kind is float:
         return ("constant", Constant(value, repr(value)))
     if kind.__module__ in _NUMBER_TYPES and hasattr(kind, "__float__") and kind.__hash__ is not None:
+        # One of NumPy's records is a view of its array.
+        return None if hasattr(kind, "__setitem__") else ("constant", Constant(value, repr(value)))
+    return _bare_value(value) if issubclass(kind, _VALUES) and not kind.__dictoffset__ else None
+
+
+def _bare_value(value: Any) -> Shape | None:
+    """The shape of a subclass's number or text, for as long as it has no attributes."""
+    if _attributes(value):
+        return None
+    if isinstance(value, (float, complex)):
         return ("constant", Constant(value, repr(value)))
-    if issubclass(kind, (int, str, bytes)) and not getattr(value, "__dict__", None):
-        return ("atom", kind, value)
-    return None
+    return ("atom", type(value), value)
 
 
 class Flattener:
@@ -83,8 +93,13 @@ class Flattener:
             return leaf
         if depth > _MAX_DEPTH:
             raise TooDeepError
-        if kind is tuple or _is_record(kind):
+        if kind is tuple:
             return ("sequence", kind, self._shapes(value, depth))
+        if _is_record(kind):
+            items = ("sequence", kind, self._shapes(value, depth))
+            return self._filled(value, items, depth) if kind.__dictoffset__ else items
+        if issubclass(kind, _VALUES) and (leaf := _bare_value(value)):
+            return leaf
         if kind is torch.Generator and self.generators is not None:
             return ("generator", self._number(value, self.generators), value.device)
         if kind is slice:
@@ -98,16 +113,23 @@ class Flattener:
 
     def _contents(self, value: Any, depth: int) -> Shape:
         kind = type(value)
-        if kind is list:
-            return ("sequence", kind, self._shapes(value, depth))
-        if kind in _CONTAINERS:
-            return ("mapping", kind, self._shapes(value, depth), self._shapes(value.values(), depth))
-        if issubclass(kind, dict) and (node := private.pytree_node(kind)):
-            children, context = node.flatten_fn(value)  # Such as the results of transformers.
-            fields = tuple(context) if type(context) is list else context
-            return ("pytree", kind, self._shapes(children, depth), self.shape_of(fields, depth + 1))
+        base: Any = kind if kind in _CONTAINERS else _native_base(kind)
+        if base is list:
+            items: Shape = ("sequence", kind, self._shapes(list.__iter__(value), depth))
+        elif base in _CONTAINERS:
+            keys, values = base.keys(value), base.values(value)
+            items = ("mapping", kind, self._shapes(keys, depth), self._shapes(values, depth))
+        else:
+            attributes = _attributes(value)
+            return ("attributes", kind, tuple(attributes), self._shapes(attributes.values(), depth))
+        return items if kind is list or kind is dict else self._filled(value, items, depth)
+
+    def _filled(self, value: Any, items: Shape, depth: int) -> Shape:
+        """For a container that may have attributes too, as a state dict and transformers' results do."""
         attributes = _attributes(value)
-        return ("attributes", kind, tuple(attributes), self._shapes(attributes.values(), depth))
+        if not attributes:
+            return items
+        return ("filled", items, tuple(attributes), self._shapes(attributes.values(), depth))
 
     def _shapes(self, values: Any, depth: int) -> tuple[Shape, ...]:
         return tuple([self.shape_of(value, depth + 1) for value in values])
@@ -149,17 +171,19 @@ class Builder:
             case ("again", number):
                 return self._containers[number]
             case ("sequence", kind, items):
-                return kind._make(self._each(items)) if hasattr(kind, "_make") else kind(self._each(items))
+                return _sequence(kind, self._each(items))
             case ("mapping", kind, keys, values):
-                return kind(zip(self._each(keys), self._each(values), strict=True))
+                return _mapping(kind, zip(self._each(keys), self._each(values), strict=True))
             case ("slice", parts):
                 return slice(*self._each(parts))
-            case ("pytree", kind, children, context):
-                return private.pytree_node(kind).unflatten_fn(self._each(children), self.build(context))
-        _, kind, names, values = shape
-        made = kind.__new__(kind)  # Not `kind(...)`: the user's `__init__` has run once already.
+        tag, inner, names, values = shape
+        # None of the class's own Python runs: it has run once already, and left these attributes.
+        made = self.build(inner) if tag == "filled" else _native_base(inner).__new__(inner)
         for name, value in zip(names, self._each(values), strict=True):
-            object.__setattr__(made, name, value)
+            if type(name) is types.MemberDescriptorType:
+                name.__set__(made, value)
+            else:
+                object.__getattribute__(made, "__dict__")[name] = value
         return made
 
     def _each(self, shapes: Sequence[Shape]) -> list[Any]:
@@ -178,12 +202,11 @@ def leaves(shape: Shape, path: str) -> Iterator[tuple[str, Shape]]:
             parts = ((f"[{index}]", item) for index, item in enumerate(items))
         case ("mapping", _, keys, items):
             parts = zip((f"[{key[-1]!r}]" for key in keys), items, strict=True)
-        case ("pytree", _, items, ("sequence", _, keys)) if len(keys) == len(items):
-            parts = zip((f"[{key[-1]!r}]" for key in keys), items, strict=True)
-        case ("pytree", _, items, _):
-            parts = ((f"[{index}]", item) for index, item in enumerate(items))
+        case ("filled", contents, names, items):
+            own = (it for it in zip(map(_dotted, names), items, strict=True) if it[1] not in contents[-1])
+            parts = [("", contents), *own]
         case ("attributes", _, names, items):
-            parts = zip((f".{name}" for name in names), items, strict=True)
+            parts = zip(map(_dotted, names), items, strict=True)
         case _:
             yield path, shape
             return
@@ -206,6 +229,8 @@ def is_plain_object(value: object) -> bool:
     kind = type(value)
     if kind is types.SimpleNamespace:
         return True
+    if issubclass(kind, logging.Logger):  # Its name stands for one object in the whole process.
+        return False
     slotted = any(vars(base).get("__slots__") for base in kind.__mro__)
     return kind.__new__ is object.__new__ and hasattr(value, "__dict__") and not slotted
 
@@ -215,12 +240,49 @@ def _is_record(kind: type) -> bool:
 
 
 def _is_dataclass(kind: type) -> bool:
-    return dataclasses.is_dataclass(kind) and not issubclass(kind, torch.nn.Module)
+    """True for one that can be rebuilt. An exception, say, keeps part of its state in C."""
+    is_data = dataclasses.is_dataclass(kind) and not issubclass(kind, torch.nn.Module)
+    return is_data and _native_base(kind) in _REBUILT_BASES
 
 
-def _attributes(value: Any) -> dict[str, Any]:
-    attributes = copy.copy(getattr(value, "__dict__", {}))
-    if dataclasses.is_dataclass(value):
-        names = (field.name for field in dataclasses.fields(value))
-        attributes.update((name, getattr(value, name)) for name in names if hasattr(value, name))
+def _native_base(kind: Any) -> Any:
+    """The nearest base that lays out its instances in C."""
+    while not (kind.__flags__ & _IMMUTABLE_TYPE or type(vars(kind).get("__new__")) is type(len)):
+        kind = kind.__base__
+    return kind
+
+
+def _attributes(value: Any) -> dict[Any, Any]:
+    """What the instance itself holds, by name or by slot."""
+    kind = type(value)
+    attributes = dict(object.__getattribute__(value, "__dict__")) if kind.__dictoffset__ else {}
+    for base in kind.__mro__:
+        for slot in vars(base).values() if vars(base).get("__slots__") else ():
+            if type(slot) is types.MemberDescriptorType:
+                with suppress(AttributeError):
+                    attributes[slot] = slot.__get__(value)
     return attributes
+
+
+def _dotted(name: object) -> str:
+    return f".{getattr(name, '__name__', name)}"
+
+
+def _sequence(kind: Any, items: list[Any]) -> Any:
+    if kind is list or kind is tuple or hasattr(kind, "n_fields"):
+        return kind(items)
+    if issubclass(kind, tuple):
+        return tuple.__new__(kind, items)
+    made = list.__new__(kind)
+    list.extend(made, items)
+    return made
+
+
+def _mapping(kind: Any, items: Iterable[tuple[Any, Any]]) -> Any:
+    if kind in _CONTAINERS:
+        return kind(items)
+    base: Any = OrderedDict if issubclass(kind, OrderedDict) else dict
+    made = base.__new__(kind)
+    for key, value in items:
+        base.__setitem__(made, key, value)
+    return made
