@@ -21,9 +21,12 @@ from graphsafe.runtime.memory import storage_address
 from graphsafe.runtime.recorder import Escape, Recorder, capture_failed, escape_error, upload_literals
 from graphsafe.runtime.report import Fallback
 from graphsafe.runtime.results import Results, returned_tensors, unrepeatable_part
-from graphsafe.runtime.section import Binding
+from graphsafe.runtime.section import Binding, Section
 from graphsafe.runtime.source import Location
+from graphsafe.runtime.tape import Tape
+from graphsafe.runtime.tracing.warned import Warned
 from graphsafe.runtime.variant import Variant
+from graphsafe.runtime.versions import Versions
 
 _EXPOSED_BYTES = 256 << 20
 _CUDA_COMPLAINTS = ("stream is capturing", "during capture", "graph capture", "capturing stream")
@@ -101,6 +104,7 @@ class Capture:
         binding = Binding()
         binding.call, binding.state = inputs.captured, self._state
         recorder = Recorder(self._trace, recording, binding, uploads, inputs.addresses)
+        versions = Versions(self._call, self._variant.in_place, self._state)
         executable = escape = None
         try:
             result = self._run_function(recorder, recording, inputs.captured)
@@ -131,10 +135,19 @@ class Capture:
             inputs.nbytes + sum(it.nbytes for it in uploads.values()) + (outputs if recording.executes else 0)
         )
         held = [*recorder.tape.externals.values(), *self._state.storages.values(), uploads]
-        graph = Graph(
-            backend, executable, inputs, results, binding, held, nbytes, self._trace.account.warnings
-        )
+        warnings = self._place_warnings(recorder.tape)
+        graph = Graph(backend, executable, inputs, results, binding, held, nbytes, warnings, versions.bumps())
         return Outcome(results.hand_out(self._call, self._state, loans), graph)
+
+    def _place_warnings(self, tape: Tape) -> list[Warned]:
+        """Leave each with the section that it follows. Returns those that follow none."""
+        trace, first = self._trace, list[Warned]()
+        for warned in trace.account.warnings:
+            done, in_operator = warned.moment
+            if not (in_operator and trace.reruns(done)):  # Such a body warns by itself.
+                earlier = (it.operator for it in reversed(tape.operations[:done]))
+                next((it.warnings for it in earlier if isinstance(it, Section)), first).append(warned)
+        return first
 
     def _run_function(self, recorder: Recorder, recording: Recording, captured: Call) -> Any:
         try:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ import torch
 from graphsafe.runtime import journal, private, self_check
 from graphsafe.runtime.call import Call
 from graphsafe.runtime.declarations import early_reads_of
+from graphsafe.runtime.flags import is_flag
 from graphsafe.runtime.guards import MAX_VALUES, Snapshot
 from graphsafe.runtime.guards.side_effects import side_effects
 from graphsafe.runtime.memory import overlaps, storage_address
@@ -22,12 +23,14 @@ from graphsafe.runtime.operators import checks_values
 from graphsafe.runtime.report import Fallback
 from graphsafe.runtime.results import alias_source, returned_tensors, unrepeatable_part
 from graphsafe.runtime.section import Binding, Request, Section
-from graphsafe.runtime.source import Location, is_library, names_in
+from graphsafe.runtime.source import Location, is_library, names_in, user_line
 from graphsafe.runtime.tape import FROM_DATA, Literal, Operation
 from graphsafe.runtime.trace import Trace, devices_of, operations_on_host, reads_around_arguments
 from graphsafe.runtime.tracing.control_flow import Handlers
+from graphsafe.runtime.tracing.warned import Moment, Warned, overheard, timed_by
 
 _TORCHS_OWN = {"aten", "c10d", "_c10d_functional", "graphsafe.routine"}
+_MAX_FLAGS = 7  # A longer list of changes may have been cut short, and hide one that is no flag.
 
 
 @dataclass
@@ -50,15 +53,25 @@ class FirstRun(Observer):
         self._sections: list[_SectionRun] = []
         self._writes_unseen = False
         self._caught: Fallback | None = None  # An operator whose error the function would deal with.
+        self._has_python_kernels = False
+        self._overheard: list[tuple[Warned, Location]] = []
+        # By the index of a custom operator: what would go wrong if replays ran its body.
+        self._scoped: dict[int, Fallback] = {}
+        self._unhandled: dict[int, Fallback] = {}
         self._exposed: list[torch.UntypedStorage] | None = []
         self._shared_arrays: list[tuple[torch.Tensor, Operation]] = []
 
     def observe(self, function: Callable[..., Any], *, keyed: bool) -> tuple[Any, Trace]:
-        result = self.run(function, self._call)
+        with timed_by(lambda: Moment(self.operation_count, self.in_operator)), overheard(self._overhear):
+            result = self.run(function, self._call)
         if self.inner_key and not keyed:
             reason = "this graphed function has a key=, which a replay of its caller would not ask"
             self.hazard(Fallback("H10", reason, *self.inner_key, "give the caller a key= that covers it"))
         trace, tensors = self._trace(result), filter(private.is_plain, self._call.tensors)
+        trace.blockers.extend([it for at, it in self._unhandled.items() if trace.reruns(at)][:1])
+        if not trace.side_effects:
+            trace.side_effects.extend([it for at, it in self._scoped.items() if trace.reruns(at)][:1])
+        trace.side_effects.extend(self._unrepeated_warnings(trace))
         if self._caught and not trace.can_run_twice:
             trace.blockers.append(self._caught)
         if trace.device.type == "cuda" and any(it.is_cpu and it.is_pinned() for it in tensors):
@@ -70,19 +83,78 @@ class FirstRun(Observer):
         (self._section_codes if self.in_section else self._codes).append(code)
         if not (self.in_section or is_library(namespace.get("__name__"))):
             self._user_codes.append(code)
+        if self.in_operator:
+            module = str(namespace.get("__name__"))
+            self._has_python_kernels |= not is_library(module) or module.startswith(
+                "torch._library.custom_ops"
+            )
 
     def execute(self, operation: Operation, args: Sequence[Any], kwargs: dict[str, Any], run: Any) -> Any:
         operator = operation.operator
         self._report(self._handlers.before_work())
-        if checks_values(operator) and all(it.type == "cpu" for it in devices_of(operation)):
-            self._caught = self._caught or self._handlers.before_failable(operator, operation.location)
+        if any(place.written for place in operation.places()):
+            self._caught = self._caught or self._handlers.before_write()
         if operator.namespace not in _TORCHS_OWN and early_reads_of(operator) is None:
-            run = partial(self._run_body, run)  # A CUDA graph runs none of a custom operator's Python.
+            return self._execute_custom(operation, args, kwargs, run)
+        if checks_values(operator) and all(it.type == "cpu" for it in devices_of(operation)):
+            caught = self._handlers.before_failable(operator, operation.location, any_error=False)
+            self._caught = self._caught or caught
         try:
             return super().execute(operation, args, kwargs, run)
         except (IndexError, RuntimeError):
             self._report(self._caught if checks_values(operator) else None)  # Other values may not fail.
             raise
+
+    def _execute_custom(
+        self, operation: Operation, args: Sequence[Any], kwargs: dict[str, Any], run: Any
+    ) -> Any:
+        """A CUDA graph runs none of its Python. The tape runs its body, but none of the Python round that."""
+        index, operator, where = self.operation_count, operation.operator, operation.location
+        try:
+            result = super().execute(operation, args, kwargs, partial(self._run_body, run))
+        except Exception:
+            if not self._stays_on_gpu(operation):  # Other values may not fail.
+                self._report(self._handlers.before_failable(operator, where, any_error=True))
+            raise
+        if self._stays_on_gpu(operation):
+            return result
+        if caught := self._handlers.before_failable(operator, where, any_error=self._has_python_kernels):
+            self._unhandled[index] = caught
+        is_settled = any(devices_of(it) for at in self._scoped for it in self.tape.operations[at : at + 1])
+        if self._has_python_kernels and not (is_settled or self._state.untouched()):
+            changes = self._state.changes(self._state.retake(self._state.roots))
+            others = [it for it in changes if not is_flag(it.path)] or changes[_MAX_FLAGS:]
+            for change in others[:1]:
+                reason = f"it changes `{change.path}` round {operator}, whose body a replay would run without"
+                remedy = "set that outside the function, or give it to the operator as an argument"
+                self._scoped[index] = Fallback("H12", reason, *where, remedy)
+        return result
+
+    def _stays_on_gpu(self, operation: Operation) -> bool:
+        devices = set(devices_of(operation))
+        if not devices or any(it.type != "cuda" for it in devices):
+            return False
+        home = self._device()
+        return home.type != "cuda" or devices == {home}
+
+    def _overhear(self, text: str, category: type[Warning], frame: FrameType) -> None:
+        if not (self.in_section or self.muted):
+            while self.busy and frame.f_back and is_library(frame.f_globals.get("__name__")):
+                frame = frame.f_back  # Eagerly, a kernel's warning names the line that called it.
+            moment = Moment(self.operation_count, self.busy)
+            self._overheard.append((Warned.at(frame, text, category, moment), user_line(frame)))
+
+    def _unrepeated_warnings(self, trace: Trace) -> Iterator[Fallback]:
+        """Native code may warn only once, so no replay does it. That must be all the same to the filters."""
+        known = {str(it.message) for it in trace.account.warnings}
+        for warned, where in self._overheard:
+            done, in_operator = warned.moment
+            if warned.message not in known and not (in_operator and trace.reruns(done)):
+                known.add(warned.message)
+                self._state.guard_value("warnings.filters", ("native", warned.message), warned.always_counts)
+                if warned.always_counts():
+                    reason = "native code warns here, and the filters ask for that warning in every call"
+                    yield Fallback("H12", reason, *where, "remove its cause, or let it be shown only once")
 
     def _run_body(self, run: Any, /, *args: Any, **kwargs: Any) -> Any:
         """It may write any tensor that it reaches by itself, and no schema says so."""

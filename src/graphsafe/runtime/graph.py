@@ -15,6 +15,7 @@ from graphsafe.runtime.loans import Loans
 from graphsafe.runtime.results import Results
 from graphsafe.runtime.section import Binding
 from graphsafe.runtime.tracing.warned import Warned
+from graphsafe.runtime.versions import Bumps
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,7 +27,8 @@ class Graph:
     binding: Binding
     held: list[object]  # Everything else that it touches.
     nbytes: int  # Outside the back end's pool.
-    warnings: Sequence[Warned]
+    warnings: Sequence[Warned]  # Those that come before its first section.
+    bumps: Bumps | None
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
 
     @property
@@ -45,6 +47,8 @@ class Graph:
         finally:  # A section, or an operator on the tape, may raise after earlier work has written.
             binding.call = None
             self.inputs.copy_back(call)
+            if self.bumps is not None:
+                self.bumps.apply(call, state)
             if loans is not None:
                 loans.expire()
         return self.results.hand_out(call, state, loans)

@@ -68,7 +68,11 @@ class Player:
             else:
                 kwargs[where] = fetch(buffers)
         operation = step.operation
-        result = run_logged(operation.operator, args, kwargs)
+        if operation.switches is None:
+            result = run_logged(operation.operator, args, kwargs)
+        else:
+            with operation.switches.applied():
+                result = run_logged(operation.operator, args, kwargs)
         if operation.made:
             tensors = tensors_in(result)
             for index, place in operation.made:

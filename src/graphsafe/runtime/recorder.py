@@ -17,6 +17,7 @@ from graphsafe.runtime import collector, private
 from graphsafe.runtime.backend import Recording
 from graphsafe.runtime.collectives import WeakGroup, run_logged
 from graphsafe.runtime.compiled import Region
+from graphsafe.runtime.flags import Flags, run_with
 from graphsafe.runtime.memory import allocate_like, overlaps, storage_address
 from graphsafe.runtime.observer import Observer
 from graphsafe.runtime.operators import fills_through_mask, may_upload, tensors_in
@@ -70,6 +71,7 @@ class Recorder(Observer):
         self._unproven: tuple[Location, int] | None = None  # Native code, and the segment's size before it.
         self.escape: Escape | None = None
         self.has_run_work = False
+        self._flags = Flags()
 
     def hazard(self, fallback: Fallback) -> None:
         if self.logging and not self.in_section:
@@ -127,6 +129,7 @@ class Recorder(Observer):
 
     def execute(self, operation: Operation, args: Sequence[Any], kwargs: dict[str, Any], run: Any) -> Any:
         index, expected = len(self.tape.operations), self._expect(operation)
+        operation.switches = self._flags.switches(with_device=False)
         if expected and index in self._trace.on_host and self._pause(operation.location):
             return self._run_on_host(operation, args, kwargs, run)
         if self.logging and not self._recording.receives_work():
@@ -153,6 +156,7 @@ class Recorder(Observer):
         if self.logging:
             given = [it for it in tensors if storage_address(it) in self._inputs]
             operation = self.tape.describe(section, [tensors], {}, request.location, given)
+            operation.switches = self._flags.switches(with_device=True)
             if (expected := self._expect(operation)) and self._pause(request.location):
                 section.returns = expected.operator.returns
                 return self._run_section(operation, section, tensors)
@@ -242,6 +246,7 @@ class Recorder(Observer):
             return None
         self.log(operation, fixed)
         targets = [self._recording.in_replays(tensor, self.tape) for tensor in fixed]
+        again = partial(run_with, operation.switches, again)
         self._recording.insert(lambda: deliver(targets, again()), partial(deliver, targets, new), self.tape)
         return fixed
 

@@ -22,6 +22,7 @@ from graphsafe.runtime.report import Fallback
 from graphsafe.runtime.results import object_source
 from graphsafe.runtime.source import Location
 from graphsafe.runtime.structure import Builder, Flattener, Shape, TooDeepError, is_plain_object, leaves
+from graphsafe.runtime.tracing.warned import Warned
 
 Tensors = Sequence[torch.Tensor]
 Handler = Callable[[Callable[..., Any], Any, Any], Any]
@@ -109,6 +110,7 @@ class Section(Routine):
         )
         self.returns = Returns(("atom", type(None), None), [])
         self.problem: Fallback | None = None
+        self.warnings: list[Warned] = []  # What the function issues between this section and the next.
         function, args = request.function, request.args
         if request.made_in_call and isinstance(function, types.MethodType):
             args = (function.__self__, *args)
@@ -134,6 +136,8 @@ class Section(Routine):
             )
         if any(type(it) is not torch.Tensor or not private.is_plain(it) or vars(it) for it in self.tensors):
             self._refuse("H8", "is given a sparse, nested or subclassed tensor", "give it plain tensors")
+        if (mode := private.interceptor() or "").startswith("the TorchFunctionMode"):
+            self._refuse("H10", f"runs under {mode}, which a replay would not enter", "enter it in there")
         self._object_ids = set(map(id, flattener.objects))
         self._copied: list[int] = []
         self._groups: tuple[Group, ...] = ()
@@ -160,6 +164,8 @@ class Section(Routine):
         _, new, problem = self.run(tensors)
         if problem:
             raise SectionError(*problem.error().args)
+        for warned in self.warnings:
+            warned.issue()
         return new
 
     def run(self, tensors: Tensors) -> tuple[Any, list[torch.Tensor], Fallback | None]:
@@ -198,7 +204,7 @@ class Section(Routine):
             shape = flattener.shape_of(result)
         except TooDeepError:
             shape = ("object", 0)
-        if any(leaf[0] != "tensor" and leaf[-1] is not None for _, leaf in leaves(shape, "")):
+        if any(leaf[0] not in ("tensor", "again") and leaf[-1] is not None for _, leaf in leaves(shape, "")):
             self._refuse("H10", "returns a Python value, which would freeze the code after it", _ONLY_TENSORS)
         elif not all(type(it) is torch.Tensor and private.is_plain(it) for it in flattener.tensors):
             self._refuse("H8", "returns a sparse, nested or subclassed tensor", _ONLY_TENSORS)

@@ -15,6 +15,7 @@ import torch
 
 from graphsafe.runtime import private
 from graphsafe.runtime.collectives import with_weak_groups
+from graphsafe.runtime.flags import Switches
 from graphsafe.runtime.memory import Layout, allocate_like, as_bytes, copies_of, copy_values
 from graphsafe.runtime.operators import LIFT, Routine, draws, tensors_in, written_tensors
 from graphsafe.runtime.source import Location
@@ -71,6 +72,7 @@ class Operation:
     location: Location
     made: tuple[tuple[int, Place], ...] = ()  # New buffers, by their index among the result's tensors.
     constant: bool = False  # It runs on the host, and has the same result in every call.
+    switches: Switches | None = None  # The flags that the function had set round it.
 
     def places(self) -> list[Place]:
         return places_in([*self.args, *self.kwargs.values()])

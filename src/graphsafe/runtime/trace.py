@@ -47,6 +47,10 @@ class Trace:
     def draws(self) -> bool:
         return any(draws(operation.operator) for operation in self.operations)
 
+    def reruns(self, index: int) -> bool:
+        """True if replays call this operation's operator. A CUDA graph holds only its kernels."""
+        return self.device.type != "cuda" or index in self.on_host
+
     def written_among(self, arguments: Sequence[torch.Tensor]) -> set[int]:
         """Of the observed call's tensors, the indices of those that it may have written."""
         return {at for at, it in enumerate(arguments) if self.opaque or storage_address(it) in self.written}

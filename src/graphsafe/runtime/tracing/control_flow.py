@@ -17,6 +17,8 @@ from graphsafe.runtime.source import Location, is_library
 from graphsafe.runtime.tracing.bytecode import Program, program_of, tests_truth
 
 _TRANSPARENT = ("TO_BOOL", "COPY", "NOP", "EXTENDED_ARG", "UNARY_NOT")
+# What runs after a step even if that raises: its lines by the frame's id and code, and where the step is.
+_Cleanups = dict[tuple[int, int], tuple[frozenset[int], Location]]
 
 
 class Handler(NamedTuple):
@@ -32,36 +34,48 @@ class Handler(NamedTuple):
 
 
 class Handlers:
-    """Finds the `try` and `with` statements that an error in a replay would bypass, as no Python runs there."""
+    """Finds the `try` and `with` statements that an error in a replay, which runs no Python, would bypass."""
 
     def __init__(self, root: types.CodeType) -> None:
         self._root = root  # Of the frame that calls the function.
-        # What runs after a section even if that raises: its lines by the frame's id and code, and the section.
-        self._cleanups: dict[tuple[int, int], tuple[frozenset[int], Location]] = {}
+        self._after_sections: _Cleanups = {}
+        self._after_operators: _Cleanups = {}
 
     def before_section(self, where: Location) -> Fallback | None:
         for handler in self._active():
             if handler.caught:
                 reason = f"an error in this eager section would bypass the handler at line {handler.line}"
                 return Fallback("H10", reason, *where, "move the try into the section")
-            key = id(handler.frame), id(handler.frame.f_code)
-            self._cleanups[key] = handler.lines.union(*self._cleanups.get(key, ())[:1]), where
+            _note_cleanup(self._after_sections, handler, where)
         return None
 
-    def before_failable(self, operator: object, where: Location) -> Fallback | None:
+    def before_failable(self, operator: object, where: Location, *, any_error: bool) -> Fallback | None:
         """For an operator that raises for some values, as an index out of range does on a CPU."""
         for handler in self._active():
-            if any(issubclass(error, handler.caught) for error in (IndexError, RuntimeError)):
+            expected = any(issubclass(error, handler.caught) for error in (IndexError, RuntimeError))
+            if expected or (any_error and handler.caught):
                 reason = f"an error in {operator} would bypass the handler at line {handler.line}"
                 return Fallback("H10", reason, *where, "check or clamp the values, and drop the try")
+            _note_cleanup(self._after_operators, handler, where)
         return None
 
     def before_work(self) -> Fallback | None:
-        for frame in self._frames() if self._cleanups else ():
-            lines, where = self._cleanups.get((id(frame), id(frame.f_code)), ((), None))
+        if found := self._cleaning_up(self._after_sections):
+            reason = f"an error in this eager section would skip the clean-up at line {found[0]}"
+            return Fallback("H10", reason, *found[1], "move the clean-up into the section")
+        return None
+
+    def before_write(self) -> Fallback | None:
+        if found := self._cleaning_up(self._after_operators):
+            reason = f"an error in this operator would skip the clean-up at line {found[0]}"
+            return Fallback("H10", reason, *found[1], "move the try and its clean-up out of the function")
+        return None
+
+    def _cleaning_up(self, cleanups: _Cleanups) -> tuple[int, Location] | None:
+        for frame in self._frames() if cleanups else ():
+            lines, where = cleanups.get((id(frame), id(frame.f_code)), ((), None))
             if where and frame.f_lineno in lines:
-                reason = f"an error in this eager section would skip the clean-up at line {frame.f_lineno}"
-                return Fallback("H10", reason, *where, "move the clean-up into the section")
+                return frame.f_lineno, where
         return None
 
     def _active(self) -> Iterator[Handler]:
@@ -72,6 +86,11 @@ class Handlers:
         while frame is not None and frame.f_code is not self._root:
             yield frame
             frame = frame.f_back
+
+
+def _note_cleanup(cleanups: _Cleanups, handler: Handler, where: Location) -> None:
+    key = id(handler.frame), id(handler.frame.f_code)
+    cleanups[key] = handler.lines.union(*cleanups.get(key, ())[:1]), where
 
 
 def handlers_of(frame: FrameType) -> Iterator[Handler]:
@@ -91,6 +110,8 @@ def handlers_of(frame: FrameType) -> Iterator[Handler]:
         if body[1].opname == "WITH_EXCEPT_START":
             exit_method = cpython.slots(frame, program.variables + entry.depth - 1, 1)[0]
             yield Handler(frame, lines, _caught_by_manager(exit_method))
+        elif _tells_failure(frame, program, body):
+            yield Handler(frame, lines, (BaseException,))
         else:
             yield Handler(frame, lines, _caught_by_clauses(frame, body))
 
@@ -113,7 +134,7 @@ def raises_if_true(frame: FrameType | None) -> bool:
 
 
 def _first_use(program: Program, start: int) -> tuple[dis.Instruction | None, bool]:
-    """Of the value on top of the stack, perhaps by way of a variable, and whether it was negated on the way."""
+    """Of the value on top of the stack, perhaps by way of a variable, and whether it is negated by then."""
     variable, negated = None, False
     for it in program.instructions[start:]:
         names = it.argval if isinstance(it.argval, tuple) else (it.argval,)  # One may store and load at once.
@@ -125,6 +146,21 @@ def _first_use(program: Program, start: int) -> tuple[dis.Instruction | None, bo
         else:
             return it, negated
     return None, negated
+
+
+def _tells_failure(frame: FrameType, program: Program, body: list[dis.Instruction]) -> bool:
+    """True for a `finally` that branches, and reads a variable which an error now would leave as it is."""
+    loads = [it for it in body if it.opname.startswith(("LOAD_FAST", "LOAD_DEREF"))]
+    is_finally = not any(it.opname.startswith("CHECK_E") for it in body)
+    if not (is_finally and loads and any("_IF_" in it.opname for it in body)):
+        return False
+    rest, read = range(frame.f_lineno, min(map(_line, loads))), set().union(*map(_names, loads))
+    stores = (it for it in program.instructions if it.opname.startswith(("STORE_FAST", "STORE_DEREF")))
+    return any(_line(it) in rest and _names(it) & read for it in stores)
+
+
+def _line(instruction: dis.Instruction) -> int:
+    return (instruction.positions and instruction.positions.lineno) or 0
 
 
 def _caught_by_clauses(frame: FrameType, body: list[dis.Instruction]) -> tuple[type, ...]:
