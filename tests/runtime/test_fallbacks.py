@@ -186,3 +186,13 @@ def test_a_tensor_from_beyond_the_guards_that_changes_is_noticed(device, use):
         feed.value = torch.full((1,), value, device=device)
         assert step(torch.zeros(1, device=device)).item() == value
     assert blamed(step)[0] == "H13"
+
+
+def test_gradients_that_are_new_in_every_call_are_explained(device):
+    weight, kept = torch.ones(2, device=device, requires_grad=True), []
+    step = graphed(torch.optim.SGD([weight], 0.5).step)
+    for _ in range(6):
+        kept.append(weight.grad)  # Or the allocator might give the next one the same memory.
+        weight.grad = torch.ones_like(weight)
+        step()
+    assert (weight.tolist(), "zero_grad(set_to_none=False)" in step.explain(rerun=False)) == ([-2, -2], True)

@@ -27,6 +27,7 @@ class Misses:
         self.side_effects: list[Fallback] = []
         self.changing: str | None = None
         self.retried = False
+        self.new_gradients = 0  # Observations in a row that found other `.grad` tensors.
 
     def out_of_patience(self) -> bool:
         self.observations += 1

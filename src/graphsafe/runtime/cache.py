@@ -109,9 +109,12 @@ class GraphCache:
         if not self._by_key[variant.key]:
             del self._by_key[variant.key]
 
-    def evict_uncaptured(self, key: Hashable) -> None:
-        for variant in [it for it in self.variants(key) if it.graph is None]:
+    def evict_uncaptured(self, key: Hashable) -> bool:
+        """True if there were any."""
+        found = [it for it in self.variants(key) if it.graph is None]
+        for variant in found:
             self.evict(variant)
+        return bool(found)
 
     def drop_graph(self, variant: Variant) -> None:
         if variant.graph is not None:

@@ -13,7 +13,6 @@ from typing import Any, TypeVar
 import torch
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.autograd import forward_ad
-from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -151,8 +150,8 @@ def count_holders(tensors: Sequence[torch.Tensor]) -> list[int]:
 
 
 def versions(tensors: Sequence[torch.Tensor]) -> list[int]:
-    """Each grows when its tensor is written."""
-    return [it._version for it in tensors]
+    """Each grows when its tensor is written. An inference tensor has none."""
+    return [0 if it.is_inference() else it._version for it in tensors]
 
 
 def has_tensors(storage: torch.UntypedStorage) -> bool:
@@ -273,50 +272,54 @@ def without_autocast() -> AbstractContextManager[None]:
 
 def ambient_modes() -> tuple[Any, ...]:
     """The switches that change which kernels an operator runs, or what it returns."""
+    return general_modes(), library_flags()
+
+
+def general_modes() -> tuple[Any, ...]:
+    """Those that any operator, or the Python round it, may depend on."""
     return (
         _C.is_grad_enabled(),
         _C.is_inference_mode_enabled(),
         _C.is_autocast_enabled("cuda") and _C.get_autocast_dtype("cuda"),
         _C.is_autocast_enabled("cpu") and _C.get_autocast_dtype("cpu"),
         _C.get_default_dtype(),
-        _C._get_fp32_precision_getter("cuda", "matmul"),
-        _C._get_fp32_precision_getter("cuda", "conv"),
-        _C._get_cublas_allow_bf16_reduced_precision_reduction(),
-        _C._get_cublas_allow_fp16_reduced_precision_reduction(),
-        _C._get_deterministic_algorithms(),
-        _C._get_cudnn_enabled(),
-        _C._get_cudnn_benchmark(),
-        _C._get_cudnn_deterministic(),
+        _C._get_mkldnn_enabled(),
         _C._get_flash_sdp_enabled(),
         _C._get_mem_efficient_sdp_enabled(),
         _C._get_cudnn_sdp_enabled(),
         _C._get_math_sdp_enabled(),
-        *map(operator.call, _FLAGS),
-        _C._get_fp32_precision_getter("cuda", "rnn"),
-        _C._get_fp32_precision_getter("mkldnn", "matmul"),
-        _C._get_fp32_precision_getter("mkldnn", "conv"),
-        *_C._get_sdp_priority_order(),
+        _C._len_torch_dispatch_stack(),
+        _C._are_functorch_transforms_active(),
+        _C._is_tracing(),
         forward_ad._current_level,
         _C._len_torch_function_stack() and (torch.get_default_device(), interceptor()),
         torch.cuda._initialized and _C._cuda_getDevice(),
     )
 
 
-_FLAGS: list[Any] = [
-    getattr(_C, name, None)  # The self-check reports one that is missing.
-    for name in (
-        "_get_mkldnn_enabled",
-        "_get_cublas_allow_fp16_accumulation",
-        "_get_math_sdp_allow_fp16_bf16_reduction",
-        "_get_deterministic_algorithms_warn_only",
-        "_get_deterministic_fill_uninitialized_memory",
-        "_get_blas_preferred_backend",
-        "_get_linalg_preferred_backend",
-        "_len_torch_dispatch_stack",
-        "_are_functorch_transforms_active",
-        "_is_tracing",
+def library_flags() -> tuple[Any, ...]:
+    """Those that choose among the kernels of cuBLAS, cuDNN and the like. No pointwise operator has such."""
+    precision = _C._get_fp32_precision_getter
+    return (
+        precision("cuda", "matmul"),
+        precision("cuda", "conv"),
+        precision("cuda", "rnn"),
+        precision("mkldnn", "matmul"),
+        precision("mkldnn", "conv"),
+        _C._get_cublas_allow_bf16_reduced_precision_reduction(),
+        _C._get_cublas_allow_fp16_reduced_precision_reduction(),
+        _C._get_cublas_allow_fp16_accumulation(),
+        _C._get_math_sdp_allow_fp16_bf16_reduction(),
+        _C._get_deterministic_algorithms(),
+        _C._get_deterministic_algorithms_warn_only(),
+        _C._get_deterministic_fill_uninitialized_memory(),
+        _C._get_cudnn_enabled(),
+        _C._get_cudnn_benchmark(),
+        _C._get_cudnn_deterministic(),
+        _C._get_blas_preferred_backend(),
+        _C._get_linalg_preferred_backend(),
+        *_C._get_sdp_priority_order(),
     )
-]
 
 
 def interceptor() -> str | None:
@@ -383,11 +386,6 @@ def formula_of(size: Any) -> Any:
 def global_module_hooks() -> tuple[object, ...]:
     module: Any = torch.nn.modules.module
     return module._global_forward_pre_hooks, module._global_forward_hooks
-
-
-def pytree_node(kind: type) -> Any:
-    """The flatten and unflatten functions that a library registered for this type, if any."""
-    return _pytree.SUPPORTED_NODES.get(kind)
 
 
 # Not wrapped, since replays call them. A build without CUDA has neither.

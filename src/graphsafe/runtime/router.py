@@ -31,6 +31,7 @@ from graphsafe.runtime.variant import Variant, all_roots
 Route = Variant | Misses  # Replay or capture the one, observe for the other.
 _CAPTURE_TRIES = 2  # A failure may be another thread's doing, or memory that is free again.
 _MAX_RECORDS = 256
+_NEW_GRADIENTS = 3  # Calls in a row, before that is taken to be how it will go on.
 _STREAK = 2  # Replays of one graph in a row, before a shortcut to it is worth making.
 NO_SHORTCUT = object()
 
@@ -227,12 +228,18 @@ class Router:
             self.fall_back(crowded)
         elif not misses.out_of_patience():
             return misses
+        elif misses.new_gradients >= _NEW_GRADIENTS:
+            self.fall_back(self._new_gradients())
         else:
             misses.changing = misses.changing or self._what_changed(variants, call)
             self.fall_back(
                 *misses.side_effects or [self.hazard("H9", f"{misses.changing} is different in every call")]
             )
         return None
+
+    def _new_gradients(self) -> Fallback:
+        remedy = "keep them in place with zero_grad(set_to_none=False)"
+        return self.hazard("H9", "the gradients that it uses are new tensors in every call", remedy)
 
     def _unprepared(self, changed: str) -> Fallback:
         reason = f"no graph was prepared for this call ({changed} differs), and late_captures is off"
@@ -296,7 +303,9 @@ class Router:
             if trace.section_names - state.ignored:
                 state = state.retake(state.roots, trace.section_names)
             if trace.account.uses_gradients:  # They are often new in each step, and as large as the model.
-                self.cache.evict_uncaptured(misses.key)
+                misses.new_gradients = (misses.new_gradients + 1) * self.cache.evict_uncaptured(misses.key)
+                if misses.new_gradients >= _NEW_GRADIENTS:
+                    self.record(self._new_gradients())
             self._referents.add(trace.account.referents)
             self.cache.add(Variant(misses.key, call, trace, state, frozen=self._options.frozen))
         if found:

@@ -22,7 +22,8 @@ class Shortcut:
 
     def __init__(self, variant: Variant, call: Call, own_key: object) -> None:
         values = (*call.args, *call.kwargs.values())
-        self.variant, self._own_key, self._modes = variant, own_key, private.ambient_modes()
+        self._read_modes = private.general_modes if variant.trace.is_pointwise else private.ambient_modes
+        self.variant, self._own_key, self._modes = variant, own_key, self._read_modes()
         self._types, self._names = [*map(type, values)], tuple(call.kwargs)
         self._constants = [it for it in values if type(it) is not _Tensor]
         self._same_layouts, self._groups = private.layout_check(call.tensors), overlaps(call.tensors)
@@ -46,7 +47,7 @@ class Shortcut:
             if not all(map(is_, [it for it in values if type(it) is not _Tensor], self._constants)):
                 return None
             tensors = [it for it in values if type(it) is _Tensor]
-        if not self._same_layouts(*tensors) or private.ambient_modes() != self._modes:
+        if not self._same_layouts(*tensors) or self._read_modes() != self._modes:
             return None
         for tensor in tensors:
             if tensor.__dict__:

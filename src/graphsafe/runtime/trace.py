@@ -51,6 +51,10 @@ class Trace:
         """True if replays call this operation's operator. A CUDA graph holds only its kernels."""
         return self.device.type != "cuda" or index in self.on_host
 
+    @property
+    def is_pointwise(self) -> bool:
+        return not self.opaque and all(torch.Tag.pointwise in it.operator.tags for it in self.operations)
+
     def written_among(self, arguments: Sequence[torch.Tensor]) -> set[int]:
         """Of the observed call's tensors, the indices of those that it may have written."""
         return {at for at, it in enumerate(arguments) if self.opaque or storage_address(it) in self.written}

@@ -35,7 +35,7 @@ class Versions:
     def bumps(self) -> Bumps | None:
         with private.without_torch_function():
             moved = [
-                [at for at, tensor, version in seen if _version(tensor) != version]
+                [at for at, tensor, version in seen if private.versions([tensor]) != [version]]
                 for seen in (self._of_state, self._of_arguments)
             ]
         return Bumps(*moved) if any(moved) else None
@@ -44,8 +44,4 @@ class Versions:
 def _versions(values: Iterable[tuple[int, object]]) -> list[tuple[int, torch.Tensor, int]]:
     tensors: list[tuple[int, Any]] = [it for it in values if issubclass(type(it[1]), torch.Tensor)]
     with private.without_torch_function():  # A lazy parameter refuses to be asked anything.
-        return [(at, it, _version(it)) for at, it in tensors]
-
-
-def _version(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
+        return [(at, it, private.versions([it])[0]) for at, it in tensors]
