@@ -1,7 +1,10 @@
 """What a call does, or reads, beyond any guard. It happens once in each call, and the line is named."""
 
+import collections
 import contextlib
+import copy
 import csv
+import importlib.util
 import io
 import itertools
 import logging
@@ -17,6 +20,7 @@ import numpy as np
 import pytest
 import torch
 from support.graphs import assert_same, blamed, replays, settle
+from torch.nn.utils import prune
 
 from graphsafe import eager, graphed
 from graphsafe.runtime.observer import Observer
@@ -27,7 +31,7 @@ CALLS = 6
 
 
 def case(make):
-    """`make(folder, stack)` returns what the function does, and a way to count how often that has happened."""
+    """`make(folder, stack)` returns what the function does, and a way to count how often it has."""
     CASES[make.__name__.replace("_", " ")] = make
     return make
 
@@ -120,6 +124,25 @@ def standard_error(folder, stack):
     return lambda: sys.stderr.write("."), text.tell
 
 
+@case
+def default_factory(folder, stack):
+    count = itertools.count()
+    return lambda: collections.defaultdict(count.__next__)["a"], lambda: next(count)
+
+
+@case
+def default_factory_of_pydantic(folder, stack):
+    pydantic, count = pytest.importorskip("pydantic"), itertools.count()
+    kind = pydantic.create_model("Request", number=(int, pydantic.Field(default_factory=count.__next__)))
+    return lambda: kind(), lambda: next(count)
+
+
+@case
+def profiler_step(folder, stack):
+    profiler = torch.profiler.profile(schedule=torch.profiler.schedule(wait=99, warmup=1, active=1))
+    return lambda: profiler.step(), lambda: profiler.step_num
+
+
 def run(name, folder, device, **options):
     with contextlib.ExitStack() as stack:
         act, count = CASES[name](folder, stack)
@@ -134,7 +157,7 @@ def run(name, folder, device, **options):
 def test_an_effect_happens_once_a_call(device, name, verify, tmp_path_factory, monkeypatch):
     step, count = run(name, tmp_path_factory.mktemp("accounted"), device, verify=verify)
     assert (count, replays(step)) == (CALLS, 0)
-    assert "lambda: " in blamed(step)[1]
+    assert "lambda: " in blamed(step)[1] or f"reached from {__file__}" in step.explain()
     for observer in (Observer, Recorder):
         monkeypatch.setattr(observer, "effect", lambda *_: None)
     if name != "semaphore" and not verify:  # Which also counts in Python.
@@ -149,6 +172,49 @@ def test_a_file_is_read_in_every_call(device, tmp_path):
             path.write_text(str(gain))
         assert step(torch.ones(1, device=device)).item() == gain
     assert "os.stat" in step.explain()
+
+
+def test_a_module_is_loaded_from_its_file_in_every_call(device, tmp_path):
+    path = tmp_path / "settings.py"
+
+    def function(x):
+        spec = importlib.util.spec_from_file_location("settings", path)
+        spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+        return x * module.gain
+
+    step = graphed(function)
+    for gain in (1, 1, 1, 1, 30):
+        path.write_text(f"gain = {gain}")
+        assert step(torch.ones(1, device=device)).item() == gain
+
+
+def test_a_count_on_the_graphed_function_itself(device):
+    @graphed
+    def step(x):
+        step.calls += 1
+        return x + 1
+
+    step.calls = 0
+    for _ in range(CALLS):
+        step(torch.ones(1, device=device))
+    assert (step.calls, blamed(step)) == (CALLS, ("H12", "step.calls += 1"))
+
+
+@pytest.mark.parametrize(
+    ("make", "advice"),
+    [
+        (lambda: prune.l1_unstructured(torch.nn.Linear(2, 2), "weight", 0.5), "prune.remove"),
+        (lambda: lambda x: copy.deepcopy(x) + 1, "clone()"),
+        (lambda: lambda x: (x + 1).share_memory_(), "do that outside"),
+        (lambda: lambda x: x + (np.datetime64("now") > np.datetime64(0, "s")), "the clock"),
+        (lambda: lambda x: x + len(sys._getframe().f_back.f_code.co_name), "sys._getframe"),
+    ],
+)
+def test_the_advice_fits_the_cause(make, advice):
+    step = graphed(make())
+    for _ in range(CALLS):
+        step(torch.ones(2))
+    assert (replays(step), advice in step.explain()) == (0, True)
 
 
 def test_a_lock_is_held_while_the_work_runs(device):

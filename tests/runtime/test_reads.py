@@ -1,24 +1,31 @@
-"""State that a call reaches by other ways than plain attributes. Each case also runs frozen, and is then stale."""
+"""State that a call reaches other than by plain attributes. Each case also runs frozen, and is then stale."""
 
+import abc
 import collections
 import contextvars
 import dataclasses
+import decimal
 import enum
 import functools
 import gc
+import importlib.util
+import inspect
 import logging
 import operator
 import os
+import pathlib
 import sys
+import tempfile
 import threading
 import types
+import typing
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
-from support.graphs import assert_same, blamed, replays, settle
+from support.graphs import Hidden, assert_same, blamed, replays, settle
 from torch import nn
 from torch.nn import functional
 
@@ -301,6 +308,205 @@ def state_read_by_compiled_code(patch):
     return torch.compile(lambda x: x * local.gain, backend="eager"), setter(local)
 
 
+@case
+def class_made_over_an_abstract_base(patch):
+    table = type("Table", (collections.UserDict,), {})(gain=1)
+    return lambda x: x * table["gain"], lambda: table.update(gain=3)
+
+
+@case
+def class_made_by_a_library(patch):
+    kind = types.new_class("Kind", exec_body=lambda space: space.update(gains=[1]))
+    return lambda x: x * kind.gains[0], lambda: kind.gains.insert(0, 3)
+
+
+@case
+def attribute_of_a_graphed_function(patch):
+    inner = graphed(torch.sin)
+    inner._gain = 1
+    return lambda x: inner(x) * inner._gain, setter(inner, "_gain")
+
+
+@case
+def attribute_of_a_graphed_method(patch):
+    class Owner:
+        run = graphed(lambda self, x: x)
+
+    owner = Owner()
+    return lambda x: x * getattr(owner.run, "gain", 1), setter(Owner.run)
+
+
+@case
+def graphed_function_swapped_for_its_like(patch):
+    box, other = Box(graphed(torch.sin)), graphed(torch.sin)
+    box.gain.gain, other.gain = 1, 3
+    return lambda x: x * box.gain.gain, setter(box, value=other)
+
+
+@case
+def attributes_of_an_eager_function(patch):
+    section = eager(print)
+    return lambda x: x * vars(section).get("gain", 1), setter(section)
+
+
+@case
+def attribute_of_an_ordered_dictionary(patch):
+    table = collections.OrderedDict(a=1)
+    return lambda x: x * getattr(table, "gain", 1), setter(table)
+
+
+@case
+def number_that_gains_an_attribute(patch):
+    width = type("Width", (int,), {})(4)
+    return lambda x: x * getattr(width, "gain", 1), setter(width)
+
+
+@case
+def fallback_of_a_module(patch):
+    module = types.ModuleType("lazy")
+    module.__getattr__ = lambda name: 1
+    return lambda x: x * module.gain, setter(module, "__getattr__", lambda name: 3)
+
+
+@case
+def name_of_a_class(patch):
+    box = type("A", (), {})()
+    return lambda x: x * len(type(box).__name__), setter(type(box), "__name__", "Abc")
+
+
+@case
+def name_of_a_function(patch):
+    def f():
+        pass
+
+    return lambda x: x * len(f.__name__), setter(f, "__name__", "abc")
+
+
+@case
+def signature_of_a_method(patch):
+    class Owner:
+        def run(self, gain=1):
+            pass
+
+    run = Owner().run
+    change = setter(Owner.run, "__defaults__", (3,))
+    return lambda x: x * inspect.signature(run).parameters["gain"].default, change
+
+
+@case
+def hints_of_a_base(patch):
+    base = type("Base", (), {"__annotations__": {"a": int}})
+    kind = type("Kind", (base,), {})
+    return lambda x: x * len(typing.get_type_hints(kind)), lambda: base.__annotations__.update(b=int)
+
+
+@case
+def virtual_subclass(patch):
+    base, box = abc.ABCMeta("Base", (), {}), Box()
+    return lambda x: x + isinstance(box, base), lambda: base.register(Box)
+
+
+@case
+def subclasses_of_a_class(patch):
+    base, kept = type("Base", (), {}), Hidden()
+    return lambda x: x + len(base.__subclasses__()), lambda: setattr(kept, "value", type("A", (base,), {}))
+
+
+@case
+def decimal_precision(patch):
+    return lambda x: x * float(decimal.Decimal(1) / 3), lambda: patch.setattr(decimal.getcontext(), "prec", 1)
+
+
+@case
+def patched_operator(patch):
+    return lambda x: torch.ops.aten.sinh(x), lambda: patch.setattr(torch.ops.aten, "sinh", torch.cos)
+
+
+@case
+def module_imported_by_name(patch):
+    def put(gain):
+        patch.setitem(sys.modules, "graphsafe_test_plugin", Box(gain))
+
+    put(1)
+    return lambda x: x * importlib.import_module("graphsafe_test_plugin").gain, lambda: put(3)
+
+
+def module_that_appears(patch, name):
+    folder = tempfile.TemporaryDirectory()
+    pathlib.Path(folder.name, f"{name}.py").touch()
+    patch.setitem(sys.modules, name, None)  # So that it is taken out again after the test.
+    del sys.modules[name]
+    return lambda: (
+        patch.syspath_prepend(folder.name),
+        patch.setattr(Hidden, "folder", folder, raising=False),
+    )
+
+
+@case
+def search_for_a_module(patch):
+    name = "graphsafe_test_optional"
+    return lambda x: x + bool(importlib.util.find_spec(name)), module_that_appears(patch, name)
+
+
+@case
+def import_that_fails(patch):
+    def function(x):
+        try:
+            import graphsafe_test_optional  # noqa: F401
+        except ImportError:
+            return x + 1
+        return x * 3
+
+    return function, module_that_appears(patch, "graphsafe_test_optional")
+
+
+def behind_a_property():
+    """An owner whose `settings` only Python can find, and a change of their `gain`."""
+    local = threading.local()
+    local.gain = 1
+    return type("Owner", (), {"settings": property(lambda _: local)})(), setter(local)
+
+
+@case
+def path_reduced_through_layers(patch):
+    model = nn.Sequential(nn.Tanh())
+    model[0].local = threading.local()
+    model[0].local.gain = 1
+    return lambda x: x * functools.reduce(getattr, ["0", "local", "gain"], model), setter(model[0].local)
+
+
+@case
+def path_reduced_through_a_property(patch):
+    owner, change = behind_a_property()
+    return lambda x: x * functools.reduce(getattr, [owner, "settings", "gain"]), change
+
+
+@case
+def getter_that_is_mapped(patch):
+    owner, change = behind_a_property()
+    return lambda x: x * sum(map(operator.attrgetter("settings.gain"), [owner])), change
+
+
+@case
+def field_of_a_format_string(patch):
+    owner, change = behind_a_property()
+    return lambda x: x * int("{0[0].settings.gain}".format([owner])), change  # noqa: UP030, UP032
+
+
+@case
+def identities_that_are_mapped(patch):
+    boxes = [Box(), Box()]
+    known = {id(boxes[0])}
+    return lambda x: x * len(known & {*map(id, (it for it in boxes[:1]))}), boxes.reverse
+
+
+@case
+def pydantic_model(patch):
+    kind = pytest.importorskip("pydantic").create_model("Settings", gain=(float, 1.0))
+    settings = kind()
+    return lambda x: x * kind(**settings.model_dump()).gain, setter(settings, value=3.0)
+
+
 @pytest.fixture
 def patch(monkeypatch):
     with torch.backends.nnpack.flags(True):
@@ -332,6 +538,48 @@ def test_what_a_call_does_not_read_may_change(device, monkeypatch):
         local.request, model.frames[0] = request, next(model.lines)
         monkeypatch.setenv("GRAPHSAFE_TEST_REQUEST", str(get(request)))
     assert (step.stats().captures, replays(step)) == (1, 5)
+
+
+def test_bookkeeping_that_a_call_undoes_is_no_obstacle(device):
+    tqdm = pytest.importorskip("tqdm").tqdm
+    model = nn.utils.parametrizations.weight_norm(nn.Linear(2, 2)).to(device)
+
+    def function(x):
+        seen = []
+        with model.register_forward_hook(lambda *args: seen.append(args[2])), nn.utils.parametrize.cached():
+            for _ in tqdm(range(2), disable=True):
+                x = model(x)
+        return sum(seen) * len(inspect.currentframe().f_code.co_name)
+
+    step, x = graphed(function, strict=True), torch.ones(2, device=device)
+    function(x)
+    settle(step, function, x)
+
+
+def test_an_array_that_shows_what_the_call_writes(device):
+    buffer = torch.ones(1)
+    view = buffer.numpy()
+    step = graphed(lambda x: buffer.copy_(x) * float(view[0]))
+    values = [1.0] * 4 + [3.0]
+    assert [step(torch.tensor([it])).item() for it in values] == [it * it for it in values]
+    assert blamed(step)[0] == "H2"
+
+
+def test_the_exception_that_the_caller_handles(device):
+    step, x = graphed(lambda x: x + (sys.exception() is None)), torch.zeros(1, device=device)
+    assert ([step(x).item() for _ in range(4)], replays(step)) == ([1] * 4, 3)
+    try:
+        raise KeyError
+    except KeyError:
+        assert [step(x).item() for _ in range(4)] == [0] * 4
+
+
+def test_numpy_raises_once_it_is_told_to(device):
+    step, x = graphed(lambda x: x + float(np.log(0.0))), torch.ones(1, device=device)
+    with np.errstate(all="ignore"):
+        settle(step, step.__wrapped__, x)
+    with np.errstate(all="raise"), pytest.raises(FloatingPointError):
+        step(x)
 
 
 def test_each_thread_gets_its_own_locals(device):

@@ -9,13 +9,13 @@ from typing import Any, overload
 
 from graphsafe.errors import InputError, brief, require_flag
 from graphsafe.runtime import private, scalars
-from graphsafe.runtime.guards import Opaque
+from graphsafe.runtime.guards import Marker
 from graphsafe.runtime.observer import watching
 from graphsafe.runtime.section import Request
 from graphsafe.runtime.source import user_line
 
 
-class Eager(Opaque):
+class Eager(Marker):
     __wrapped__: Callable[..., Any]
 
     def __init__(self, function: Callable[..., Any], *, borrow: bool = False) -> None:

@@ -2,6 +2,7 @@
 
 import dis
 import inspect
+import os
 import re
 import sys
 from collections.abc import Collection, Iterable
@@ -9,7 +10,10 @@ from functools import cache
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-_LIBRARIES = frozenset(sys.stdlib_module_names) | {"torch", "numpy", "triton", "typing_extensions"}
+_PACKAGES = frozenset({"torch", "numpy", "triton", "typing_extensions"})
+_STANDARD_FOLDER = os.path.join(os.path.dirname(inspect.__file__), "")
+_TRACER = "graphsafe.runtime.tracing.tracer"  # The frames above its own are outside the graphed function.
+_INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
 _MACHINERY = re.compile(
     r"(abc|enum|re|_?typing|_frozen_importlib\w*|importlib(?!\.resources)|triton"
     r"|torch\.(_dynamo|_inductor|_functorch|_ops|_?library|_subclasses|_higher_order_ops|_logging|_guards|_compile"
@@ -29,7 +33,16 @@ def is_library(module_name: object) -> bool:
 
 @cache
 def _names_a_library(module_name: str) -> bool:
-    return module_name.partition(".")[0] in _LIBRARIES or is_runtime(module_name)
+    package = module_name.partition(".")[0]
+    if package not in sys.stdlib_module_names:
+        return package in _PACKAGES or is_runtime(module_name)
+    # A program may have a `code.py` or a `profile.py` of its own.
+    origin = str(getattr(getattr(sys.modules.get(package), "__spec__", None), "origin", None))
+    return not origin.endswith(".py") or origin.startswith(_STANDARD_FOLDER)
+
+
+def is_users_frame(frame: FrameType) -> bool:
+    return not is_library(frame.f_globals.get("__name__"))
 
 
 def is_runtime(module_name: object) -> bool:
@@ -46,6 +59,18 @@ def user_line(frame: FrameType | None = None) -> Location:
     while frame is not None and is_library(frame.f_globals.get("__name__")):
         frame = frame.f_back
     return Location(frame.f_code.co_filename, frame.f_lineno) if frame else Location("<unknown>", 0)
+
+
+def called_from(frame: FrameType) -> str:
+    """For a line in an installed package: a clause that names the graphed function's own line above it."""
+    if not _INSTALLED.search(user_line(frame).file):
+        return ""
+    caller: FrameType | None = frame
+    while caller is not None and caller.f_globals.get("__name__") != _TRACER:
+        if is_users_frame(caller) and not _INSTALLED.search(caller.f_code.co_filename):
+            return f" (reached from {caller.f_code.co_filename}:{caller.f_lineno})"
+        caller = caller.f_back
+    return ""
 
 
 def definition(function: Any) -> Location:

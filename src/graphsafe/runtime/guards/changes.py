@@ -7,6 +7,7 @@ _MAX_CHANGES = 8
 
 # A root's name, or (parent, separator, key). Spelt out only when it is reported.
 Path = Any
+KEYS = "keys"  # The separator that leads from a dictionary to the list of its keys.
 
 
 class Change(NamedTuple):
@@ -35,16 +36,22 @@ def _is_repeat(fact: object) -> bool:
 def _changed_attribute(path: Path, mine: Any, theirs: Any) -> Path:
     """An object's fact ends in its attributes' names. If one came or went, that is what changed."""
     lists = [fact[-1] for fact in (mine, theirs) if type(fact) is tuple and fact and type(fact[-1]) is tuple]
-    names = set(lists[0]).symmetric_difference(lists[1]) if len(lists) == 2 else set()
-    return (path, ".", min(names)) if names and all(type(name) is str for name in names) else path
+    if len(lists) < 2 or not all(type(name) is str for names in lists for name in names):
+        return path
+    names = set(lists[0]).symmetric_difference(lists[1])
+    return (path, ".", min(names)) if names else path
 
 
 def spell(path: Path) -> Change:
-    steps, names = [], []
+    steps, names, opening = [], [], ""
     while not isinstance(path, str):
         path, separator, key = path
+        if separator == KEYS:
+            opening += "list("
+            steps.append(")")
+            continue
         if isinstance(path, tuple) and path[2] in ("_modules", "_parameters", "_buffers"):
             path, separator = path[0], "."
         steps.append(f".{key}" if separator == "." else f"[{key!r}]")
         names += [key] if separator == "." else []
-    return Change(path + "".join(reversed(steps)), (*names, path))
+    return Change(opening + path + "".join(reversed(steps)), (*names, path))

@@ -7,6 +7,7 @@ import enum
 import functools
 import operator
 import re
+import sys
 import threading
 import types
 import weakref
@@ -20,13 +21,17 @@ from graphsafe.runtime.source import is_library, is_machinery
 
 
 class Transparent:
-    """A wrapper whose own attributes are bookkeeping: only `__wrapped__` is the user's state."""
+    """A wrapper that keeps its own books. The guards follow `__wrapped__`, and the attributes a call uses."""
 
     __wrapped__: Callable[..., Any]
 
 
 class Opaque:
     """The guards compare its instances by identity, and never look inside."""
+
+
+class Marker(Opaque):
+    """It stands in for a function, so the attributes that a call uses on it are guarded."""
 
 
 class Nature(enum.Enum):
@@ -55,6 +60,7 @@ class Nature(enum.Enum):
 class Traits(NamedTuple):
     nature: Nature
     by_name: bool  # Only the attributes that a call reads are guarded.
+    is_librarys: bool  # The class itself is guarded only by the names that a call looks up.
     is_users: bool  # Wherever it is found, all that it leads to is guarded.
     slots: tuple[types.MemberDescriptorType, ...]
 
@@ -102,12 +108,13 @@ _known: weakref.WeakKeyDictionary[type, Traits] = weakref.WeakKeyDictionary()
 def traits_of(kind: type) -> Traits:
     traits = _known.get(kind)
     if traits is None:
-        nature, module = _nature(kind), kind.__module__
+        module = _home_of(kind)
+        nature = _nature(kind, module)
         by_name = nature in (Nature.MODULE, Nature.THREAD_LOCAL) or str(module).partition(".")[0] in _BY_NAME
         members = (it for base in kind.__mro__ if "__slots__" in vars(base) for it in vars(base).values())
         slots = tuple(it for it in members if isinstance(it, types.MemberDescriptorType))
         is_users = not is_library(module) or issubclass(kind, torch.nn.Module)
-        traits = _known[kind] = Traits(nature, by_name, is_users, slots)
+        traits = _known[kind] = Traits(nature, by_name, is_library(module), is_users, slots)
     return traits
 
 
@@ -133,13 +140,33 @@ def _is_native(kind: type) -> bool:
     )
 
 
-def _nature(kind: type) -> Nature:
-    if issubclass(kind, Opaque) or (issubclass(kind, types.ModuleType) and is_machinery(kind.__module__)):
+def _home_of(kind: type) -> str | None:
+    """Its module, or None if that names a library which only made it for somebody else.
+
+    `type(name, bases, {})` takes `__module__` from the nearest frame, which may be a metaclass's.
+    """
+    module, name = kind.__module__, kind.__qualname__
+    if not is_library(module) or "<locals>" in name or _is_native(kind):
+        return module
+    found: Any = sys.modules.get(module)
+    for part in name.split("."):
+        found = getattr(found, "__dict__", {}).get(part)
+    # Some modules delete a class's name, or put another object in their own place.
+    methods = (it for it in vars(kind).values() if type(it) is types.FunctionType)
+    has_body = any(
+        it.__code__.co_qualname.startswith(f"{name}.") and is_library(it.__globals__.get("__name__"))
+        for it in methods
+    )
+    return module if found is kind or has_body else None
+
+
+def _nature(kind: type, module: str | None) -> Nature:
+    if issubclass(kind, Opaque) or (issubclass(kind, types.ModuleType) and is_machinery(module)):
         return Nature.TRUSTED
     for bases, nature in _NATURES:
         if issubclass(kind, bases):
             return nature
-    if is_machinery(kind.__module__) and not issubclass(kind, torch.nn.Module):
+    if is_machinery(module) and not issubclass(kind, torch.nn.Module):
         return Nature.TRUSTED
     base = native_base(kind)
     if base in (object, types.SimpleNamespace) or is_machinery(base.__module__):  # Such as `Generic`.

@@ -11,9 +11,9 @@ it happens. So an object that the call holds is either in the snapshot, or was m
 
 from __future__ import annotations
 
+import enum
 import gc
 import operator
-import threading
 import types
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
@@ -23,7 +23,17 @@ from typing import Any
 import torch
 
 from graphsafe.runtime import cpython, private
-from graphsafe.runtime.guards.changes import Change, Path, changes_between, spell
+from graphsafe.runtime.guards.access import (
+    attributes_of,
+    buffer_contents,
+    buffer_span,
+    cell_contents,
+    context_value,
+    is_member,
+    namespace_of,
+    slot_contents,
+)
+from graphsafe.runtime.guards.changes import KEYS, Change, Path, changes_between, spell
 from graphsafe.runtime.guards.natures import Nature, Traits, is_mutable, native_base, traits_of
 from graphsafe.runtime.guards.torchscript import ScriptState
 from graphsafe.runtime.guards.undo import Undo
@@ -43,7 +53,6 @@ _UNUSED_BY_FORWARD = {
 }  # fmt: skip
 _CONTAINERS = (Nature.MAPPING, Nature.COLLECTION)
 _SEALED = (Nature.WEAK, Nature.CACHE, Nature.HIDDEN)
-_CLASS_DICT = vars(type)["__dict__"].__get__
 
 Roots = Iterable[tuple[str, object]]
 Reader = Callable[[], object]
@@ -75,9 +84,8 @@ class Snapshot:
         self._paths: list[Path] = []
         self._object_paths: list[Path] = []
         self._pending: deque[tuple[Path, object, bool]] = deque((*root, True) for root in self.roots)
-        self._reads: dict[
-            Hashable, tuple[Any, ...]
-        ] = {}  # Each is a method of this class, and its arguments.
+        self._reads: dict[Hashable, tuple[Any, ...]] = {}  # A method of this class, and its arguments.
+        self._buffers: list[object] = []
         self._entered = {id(code): code for code in entered}
         self._scripted: set[int] = set()
         self._watch = Watchlist()
@@ -142,6 +150,16 @@ class Snapshot:
     def named_tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
         return ((spell(self.path_of(it)).path, it) for it in self._watch.tensors)
 
+    def buffers_over(self, storages: Iterable[torch.UntypedStorage]) -> list[Path]:
+        """The guarded arrays that share memory with any of these."""
+        held = [(it.data_ptr(), it.data_ptr() + it.nbytes()) for it in storages if it.device.type == "cpu"]
+        spans = ((it, buffer_span(it)) for it in (self._buffers if held else ()))
+        return [
+            self.path_of(it)
+            for it, span in spans
+            if any(span.start < stop and start < span.stop for start, stop in held)
+        ]
+
     def number_of(self, value: object) -> int | None:
         """The place of an object in `objects`, which is the same in every equal snapshot."""
         return self._numbers.get(id(value))
@@ -164,7 +182,7 @@ class Snapshot:
             self._undo.note_variable(partial(space.get, key), partial(space.__setitem__, key))
 
     def _read_slot(self, path: Path, owner: object, slot: types.MemberDescriptorType, deep: bool) -> None:
-        self._probe(path, partial(_slot_contents, slot, owner), partial(slot.__set__, owner), deep)
+        self._probe(path, partial(slot_contents, slot, owner), partial(slot.__set__, owner), deep)
 
     def _read_value(self, path: Path, read: Reader) -> None:
         self._note(path, ("value", self._watch.equal_value(read)))
@@ -190,7 +208,8 @@ class Snapshot:
     def _drain(self) -> None:
         while self._pending and not self.too_large:
             path, value, deep = self._pending.popleft()
-            self._note(path, constant(value) or self._visit(path, value, deep))
+            leaf = None if _may_gain_attributes(type(value)) else constant(value)
+            self._note(path, leaf or self._visit(path, value, deep))
             self.too_large |= len(self._facts) + len(self._pending) > MAX_VALUES
         self._pending.clear()
 
@@ -254,7 +273,7 @@ class Snapshot:
 
     def _visit_class(self, path: Path, kind: type, traits: Traits, deep: bool) -> object:
         """A library's classes are guarded by the names that a call looks up."""
-        if is_library(kind.__module__):
+        if traits_of(kind).is_librarys:
             return id(kind)
         members = namespace_of(kind)
         self._watch.mapping(members, members.keys(), members.values())
@@ -283,9 +302,9 @@ class Snapshot:
         self._watch.parts(function)
 
     def _visit_cell(self, path: Path, cell: types.CellType, deep: bool) -> None:
-        contents = _cell_contents(cell)
+        contents = cell_contents(cell)
         if self._undo or contents is MISSING:
-            self._probe(path, partial(_cell_contents, cell), partial(setattr, cell, "cell_contents"), deep)
+            self._probe(path, partial(cell_contents, cell), partial(setattr, cell, "cell_contents"), deep)
         else:
             self._watch.cell(cell)
             self._pending.append((path, contents, deep))
@@ -308,7 +327,10 @@ class Snapshot:
                 fits = view.nbytes <= MAX_BUFFER_BYTES and "O" not in view.format
         except (TypeError, ValueError, BufferError):
             return None
-        return self._watch.equal_value(partial(_buffer_contents, value)) if fits else None
+        if not fits:
+            return None
+        self._buffers.append(value)
+        return self._watch.equal_value(partial(buffer_contents, value))
 
     def _visit_contents(self, path: Path, value: Any, nature: Nature, deep: bool) -> object:
         if nature in _CONTAINERS and self._undo and deep:
@@ -318,7 +340,7 @@ class Snapshot:
             keys = base.keys(value)
             self._watch.mapping(value, keys, base.values(value))
             if keys:
-                self._pending.append((path, tuple(keys), deep))
+                self._pending.append(((path, KEYS, None), tuple(keys), deep))
                 self._follow(path, "[", base.items(value), deep)
             if isinstance(value, defaultdict):
                 self._probe(path, partial(getattr, value, "default_factory"))
@@ -336,7 +358,7 @@ class Snapshot:
         elif nature is Nature.CELL:
             self._visit_cell(path, value, True)
         elif nature is Nature.CONTEXT_VARIABLE:
-            self._probe(path, partial(_context_value, value))
+            self._probe(path, partial(context_value, value))
         elif nature is Nature.FIXED and isinstance(value, (str, bytes, int, float, complex)):
             return native_base(type(value)).__repr__(value)  # type: ignore[call-arg]
         return None
@@ -353,7 +375,7 @@ class Snapshot:
         elif not is_bare and traits.nature not in (Nature.TENSOR, Nature.FUNCTION):
             self._watch_holder(value)
         slots = [
-            (slot, _slot_contents(slot, value)) for slot in traits.slots if slot.__name__ not in self.ignored
+            (slot, slot_contents(slot, value)) for slot in traits.slots if slot.__name__ not in self.ignored
         ]
         for slot, contents in slots:
             if at_once and contents is not MISSING:
@@ -414,53 +436,11 @@ _VISITS: dict[Nature, Callable[[Snapshot, Path, Any, Traits, bool], object]] = {
 }
 
 
-def attributes_of(value: object) -> Any:
-    """The instance's dictionary, or None, without running any of its class's Python."""
-    owner: Any = threading.local if issubclass(type(value), threading.local) else object
-    try:
-        found = owner.__getattribute__(value, "__dict__")
-    except AttributeError:
-        return None
-    return found if issubclass(type(found), dict) else None
-
-
-def namespace_of(kind: type) -> dict[str, Any]:
-    """The dictionary behind a class's read-only `__dict__`."""
-    return gc.get_referents(_CLASS_DICT(kind))[0]
-
-
-def is_member(name: object, value: object) -> bool:
-    """False for what Python and its libraries note on a class, some of it only when they are first asked."""
-    name = str(name)
-    return not (name.startswith("__annotate") or name == "_abc_impl") and (
-        not name.startswith("__") or callable(value)
+def _may_gain_attributes(kind: type) -> bool:
+    """True for a subclass of `str` or of a number, whose instances only look like constants."""
+    return (
+        kind.__dictoffset__ != 0
+        and issubclass(kind, (str, bytes, int, float, complex))
+        and not issubclass(kind, enum.Enum)
+        and traits_of(kind).nature is Nature.FIXED
     )
-
-
-def _cell_contents(cell: types.CellType) -> object:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return MISSING
-
-
-def _context_value(variable: Any) -> object:
-    try:
-        return variable.get()
-    except LookupError:
-        return MISSING
-
-
-def _slot_contents(slot: types.MemberDescriptorType, owner: object) -> object:
-    try:
-        return slot.__get__(owner)
-    except AttributeError:
-        return MISSING
-
-
-def _buffer_contents(value: Any) -> object:
-    try:
-        with memoryview(value) as view:
-            return view.format, view.shape, view.tobytes()
-    except ValueError:  # It has been closed.
-        return MISSING

@@ -24,7 +24,7 @@ _UNSEEN_NODES = {
 
 
 class ScriptState:
-    """The attributes of a module and of those below it. `covered` has the modules that need no second look."""
+    """The attributes of a module and of those below it. `covered` has those that need no second look."""
 
     def __init__(self, module: Any, covered: set[int]) -> None:
         self.places: list[tuple[str, Any, str]] = []  # Each attribute's path, module and name.

@@ -102,7 +102,7 @@ class _Entries(_Objects):
 
 
 class _Versions:
-    """Dictionaries have version numbers before Python 3.13. Their contents count only when one has moved on."""
+    """Dictionaries have version numbers before Python 3.13. Contents count only when one has moved on."""
 
     def __init__(self, contents: _Contents | _Entries) -> None:
         self._contents = contents

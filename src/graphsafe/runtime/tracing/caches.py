@@ -64,7 +64,7 @@ class Caches:
         self.filling = None
 
     def finish(self) -> None:
-        """After a fill that gave a plain value and ran no operator, the next call will be just like this one."""
+        """After a fill that gave a plain value and ran no operator, the next call is like this one."""
         self.end_fill()
         for cached, key, effect in self._fills:
             if constant(_entry(cached, key)):
@@ -73,7 +73,7 @@ class Caches:
                 self._listener.effect(effect)
 
     def comes_again(self, value: Any) -> bool:
-        """True if its hash will be the same in the next call, which is guarded if that rests on its identity."""
+        """True if its hash will be the same in the next call, guarded if that rests on its identity."""
         if type(value) in (tuple, frozenset):
             return all([*map(self.comes_again, value)])
         if constant(value) or type(value).__hash__ not in (object.__hash__, torch.Tensor.__hash__):

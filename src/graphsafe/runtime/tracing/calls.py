@@ -8,49 +8,40 @@ import sys
 import types
 import warnings
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from inspect import getattr_static
+from inspect import currentframe
 from types import FrameType
 from typing import Any
 
 import torch
 
-from graphsafe.runtime import cpython
 from graphsafe.runtime.call import Call
 from graphsafe.runtime.guards import Snapshot
+from graphsafe.runtime.guards.access import attributes_of
 from graphsafe.runtime.guards.changes import spell
 from graphsafe.runtime.guards.natures import Nature, native_base, traits_of
 from graphsafe.runtime.guards.torchscript import unseen_work
 from graphsafe.runtime.guards.watchlist import MISSING
 from graphsafe.runtime.operators import tensors_in
 from graphsafe.runtime.report import Fallback
-from graphsafe.runtime.source import is_library, user_line
+from graphsafe.runtime.source import called_from, is_users_frame, user_line
 from graphsafe.runtime.structure import constant
 from graphsafe.runtime.tracing import natives
+from graphsafe.runtime.tracing.ambient import Ambient
 from graphsafe.runtime.tracing.bytecode import ITERATE, SHOW, TRUTH
 from graphsafe.runtime.tracing.caches import Caches
+from graphsafe.runtime.tracing.chains import Chains
 from graphsafe.runtime.tracing.control_flow import raises_if_true
+from graphsafe.runtime.tracing.launches import Args, Keywords, Launches
 from graphsafe.runtime.tracing.listener import Listener
 from graphsafe.runtime.tracing.natives import Deed
 from graphsafe.runtime.tracing.reads import Reads
+from graphsafe.runtime.tracing.schemas import schema_parts
 from graphsafe.runtime.tracing.warned import Warned, filters_now
 
-Args = Sequence[Any]
-Keywords = dict[str, Any]
 _OUTSIDE = "do that outside the function, or in an @eager one"
-_HAZARDS = {
-    Deed.HOST_READ: ("H1", "{}() reads a tensor's value on the host", ""),
-    Deed.WAITS: ("H1", "the host waits for the device", "wait outside the function"),
-    Deed.RESEEDS: ("H25", "a generator is made, or its state is read or set", ""),
-    Deed.DRAWS: (
-        "H25",
-        "a random number is drawn in Python",
-        "draw it with torch, or pass it in as a tensor",
-    ),
-    Deed.CLOCK: ("H9", "the clock is used", "use it outside the function, or in an @eager one"),
-}
 _SPECIAL_METHODS = {
     "builtins.len": ("__len__",),
     "builtins.next": ("__next__",),
@@ -61,91 +52,28 @@ _SPECIAL_METHODS = {
 }
 
 
-class Launches:
-    """Hears what bypasses the dispatcher: reads on the host, waits, and native code that is given tensors."""
-
-    def __init__(self, listener: Listener) -> None:
-        self.latest: object = None  # The last Python function that an instruction called.
-        self._listener = listener
-        self._exposed_at = -1  # How many operations had run when an address or a stream was last taken.
-
-    def on_call(self, frame: FrameType, keywords: tuple[str, ...] | None, *operands: Any) -> None:
-        callee, *args = [it for it in operands if it is not cpython.EMPTY]
-        if type(callee) is types.FunctionType:
-            self.latest = callee
-        else:
-            names: tuple[str, ...] = args.pop() if keywords is None else keywords
-            first = len(args) - len(names)
-            self.call(frame, callee, args[:first], dict(zip(names, args[first:], strict=True)))
-
-    def on_call_unpacked(self, frame: FrameType, _: object, *operands: Any) -> None:
-        callee, args, *rest = [it for it in operands if it is not cpython.EMPTY]
-        self.unpacked(frame, [args, *rest])
-        kwargs = rest[0] if rest and type(rest[0]) is dict else {}
-        self.call(frame, callee, args if type(args) in (tuple, list) else (), kwargs)
-
-    def unpacked(self, frame: FrameType, operands: Args) -> None:
-        """These become a call's arguments."""
-
-    def note_exposure(self) -> None:
-        self._exposed_at = self._listener.operation_count
-
-    def call(self, frame: FrameType, callee: Any, args: Args, kwargs: Keywords) -> None:
-        kind = type(callee)
-        if kind is types.MethodType:
-            self.call(frame, callee.__func__, (callee.__self__, *args), kwargs)
-        elif kind is functools.partial:
-            self.call(frame, callee.func, (*callee.args, *args), {**callee.keywords, **kwargs})
-        elif kind in natives.FUNCTION_TYPES:
-            self.native(frame, callee, *natives.name_of(callee, args), kwargs)
-        elif kind is types.FunctionType:
-            self.latest = callee
-        else:
-            self.call_object(frame, callee, args, kwargs)
-
-    def call_object(self, frame: FrameType, callee: Any, args: Args, kwargs: Keywords) -> None:
-        """A class, or an instance of one."""
-
-    def native(self, frame: FrameType, callee: Any, name: str, args: Args, kwargs: Keywords) -> None:
-        deed = natives.deed_of(name)
-        if not self.on_device(frame, deed, name, args) and deed is Deed.EXTENSION and _is_users(frame):
-            self._listener.opaque_launch(user_line(frame), triton=False, exposed=None)
-
-    def on_device(self, frame: FrameType, deed: Deed, name: str, args: Args) -> bool:
-        """True if that is all there is to the call."""
-        listener, word = self._listener, name.rpartition(".")[2]
-        if deed is Deed.ADDRESS:
-            if _is_users(frame) or "dlpack" in word or frame.f_code.co_name == "__cuda_array_interface__":
-                self.note_exposure()
-                if not listener.busy:
-                    exposed = args[0] if args and isinstance(args[0], torch.Tensor) else None
-                    listener.opaque_launch(user_line(frame), triton=False, exposed=exposed)
-        elif word == "tensor_split":  # Given a tensor of indices, it reads them unseen.
-            if len(tensors_in(args)) > 1 and not listener.busy:
-                reason = "tensor_split reads its indices on the host"
-                listener.hazard(Fallback("H1", reason, *user_line(frame), "give it Python integers"))
-            return False
-        elif deed in _HAZARDS:
-            hazard, reason, remedy = _HAZARDS[deed]
-            if not (listener.busy and hazard == "H1"):  # In an operator, a capture finds that out.
-                is_sure = deed is not Deed.CLOCK or _is_users(frame)
-                report = listener.hazard if is_sure else listener.effect
-                report(Fallback(hazard, reason.format(word), *user_line(frame), remedy))
-        else:
-            return False
-        return True
-
-
 class Calls(Launches):
     """Also guards what each call reads, and reports any that cannot be accounted for."""
 
     def __init__(self, listener: Listener, state: Snapshot, given: Call) -> None:
         super().__init__(listener)
-        self.reads = Reads(listener, state, given, self.call)
+        self.reads = Reads(listener, state, given, self)
         self.caches = Caches(listener, self.reads)
+        self.ambient = Ambient(state)
+        self.chains = Chains(self.reads)
         self.warnings: list[Warned] = []
         self._filters = warnings.filters
         self._scripts: dict[int, object] = {}
+
+    def finish(self) -> None:
+        """Guards what is only known once the call is over."""
+        self.caches.finish()
+        self.chains.finish()
+        self.reads.finish()
+        self.ambient.finish()
+
+    def on_import(self, frame: FrameType, name: str, level: int = 0, _: object = None) -> None:
+        self.ambient.imported("." * level + name, frame.f_globals.get("__package__"))
 
     def unpacked(self, frame: FrameType, operands: Args) -> None:
         self.reads.on_operate(frame, ITERATE, *operands)
@@ -179,6 +107,11 @@ class Calls(Launches):
             (reads.on_inspect if inspects else reads.on_operate)(frame, _SPECIAL_METHODS[name], args[0])
             return
         deed = natives.deed_of(name)
+        if name.startswith("numpy."):
+            self.ambient.uses_numpy = True
+            deed = Deed.CLOCK if _names_the_present(values) else deed
+        elif name.startswith(("decimal.", "_decimal.")):
+            self.ambient.uses_decimal = True
         if self.on_device(frame, deed, name, args):
             return
         match deed:
@@ -194,10 +127,18 @@ class Calls(Launches):
                 reads.inspect(frame, values)
             case Deed.APPLIES:
                 reads.inspect(frame, values)
-                for value in filter(callable, values):
-                    self._applied(frame, value)
+                if not self._applies_a_builtin(frame, name, args, values):
+                    for value in filter(callable, values):
+                        self.applied(frame, value)
+            case Deed.EXCEPTION:
+                if frame.f_globals.get("__name__") != "contextlib" and not self.ambient.ask_for_exception():
+                    self.unaccounted(frame, name)
+            case Deed.FRAME:  # A function's own frame is the same in each call, unlike its callers'.
+                own = (1,) if frame.f_code is currentframe.__code__ else (0,)
+                if tuple(args) not in ((), own):
+                    self.unaccounted(frame, name)
             case Deed.PLACE:
-                for value in args if _is_users(frame) or name.endswith("offset") else ():
+                for value in args if is_users_frame(frame) or name.endswith("offset") else ():
                     reads.place_of(frame, name.rpartition(".")[2], value)
             case Deed.GETS | Deed.SETS:
                 self._setting(frame, callee, name, args, kwargs)
@@ -218,22 +159,35 @@ class Calls(Launches):
             r"^(builtins|_?io)\.(?=\w+$)|\.__(new|call)__$", "", re.sub(r"^(posix|nt)\.", "os.", name)
         )
         reason = f"it calls `{shown}`, which may read or change something that no guard can follow"
-        self._listener.effect(Fallback("H12", reason, *user_line(frame), _OUTSIDE))
+        self._listener.effect(Fallback("H12", reason + called_from(frame), *user_line(frame), _OUTSIDE))
 
     def guard_warning_filters(self) -> None:
         self.reads.state.guard_value("warnings.filters", "warnings.filters", filters_now)
 
-    def _applied(self, frame: FrameType, function: Any) -> None:
+    def applied(self, frame: FrameType, function: Any) -> None:
         """Code in C will call this, with arguments that cannot be seen."""
         if traits_of(type(function)).nature is Nature.CACHE or function is next:
             self.unaccounted(frame, getattr(function, "__qualname__", "a cached function"))
         else:
             self.call(frame, function, (), {})
 
+    def _applies_a_builtin(self, frame: FrameType, name: str, args: Args, values: Args) -> bool:
+        """True if it is given `getattr` or `id`, and what that will be applied to is known and guarded."""
+        if name.endswith("functools.reduce") and len(args) > 1 and args[0] is getattr:
+            if type(args[1]) not in (list, tuple):
+                return False
+            owner, *names = *args[2:], *args[1]
+            return all(type(it) is str for it in names) and self.chains.follow(frame, owner, names)
+        if name in _MAP_OVER_ITEMS and len(values) == 2 and any(it is id for it in values):
+            return self.reads.identify_each(values[values[0] is id])
+        return False
+
     def _without_arguments(self, frame: FrameType, name: str) -> None:
         if name == "builtins.globals":
             self.reads.namespace(frame.f_globals)
-        elif name != "builtins.vars" and (_is_users(frame) or name not in ("builtins.id", "builtins.hash")):
+        elif name != "builtins.vars" and (
+            is_users_frame(frame) or name not in ("builtins.id", "builtins.hash")
+        ):
             self.unaccounted(frame, name)
 
     def _extension(self, frame: FrameType, callee: Any, name: str, values: Args) -> None:
@@ -241,7 +195,8 @@ class Calls(Launches):
         self.reads.inspect(frame, [it for it in values if isinstance(it, (list, tuple, dict))])
         is_exposed = self._exposed_at == self._listener.operation_count
         if not (is_exposed or tensors_in(values)):
-            reason = f"it calls `{name}`, native code that may read or change anything"
+            shown = "unnamed" if name.endswith(".") else f"`{name}`,"
+            reason = f"it calls {shown} native code that may read or change anything{called_from(frame)}"
             self._listener.effect(Fallback("H8", reason, *user_line(frame), _OUTSIDE))
         elif not self._listener.busy and (not is_exposed or type(callee) is types.BuiltinFunctionType):
             self._listener.opaque_launch(user_line(frame), triton=False, exposed=None)
@@ -280,11 +235,11 @@ class Calls(Launches):
         self.reads.keyed(frame, args[0], args[1] if len(args) > 1 else MISSING)
 
     def _identity(self, frame: FrameType, args: Args, kwargs: Keywords) -> None:
-        if _is_users(frame):  # The libraries only ask so as to visit each object once.
+        if is_users_frame(frame):  # The libraries only ask so as to visit each object once.
             self.reads.identify(args[0])
 
     def _hash(self, frame: FrameType, args: Args, kwargs: Keywords) -> None:
-        if _is_users(frame):
+        if is_users_frame(frame):
             self.caches.comes_again(args[0])
 
     def _weakly(self, frame: FrameType, args: Args, kwargs: Keywords) -> None:
@@ -294,7 +249,7 @@ class Calls(Launches):
         self.reads.dereference(args[0])
 
     def _import(self, frame: FrameType, args: Args, kwargs: Keywords) -> None:
-        self.reads.on_import(frame, args[0])
+        self.on_import(frame, args[0])
 
     def _partial(self, frame: FrameType, args: Args, kwargs: Keywords) -> None:
         self.call(frame, args[0].func, (*args[0].args, *args[1:]), {**args[0].keywords, **kwargs})
@@ -307,14 +262,10 @@ class Calls(Launches):
             self.native(frame, base, natives.method_name(base, "__new__"), rest, kwargs)
 
     def _get_attributes(self, frame: FrameType, args: Args, kwargs: Keywords) -> None:
-        """`operator.attrgetter`. Without an argument, it is given to C beside objects that were inspected."""
-        for dotted in args[0].__reduce__()[1]:
-            owner = args[1] if len(args) > 1 else MISSING
-            if owner is MISSING and ("." in dotted or dotted == "grad"):
-                self.unaccounted(frame, "operator.attrgetter")
-            for name in dotted.split("."):
-                self._attribute(frame, (owner, name), {})
-                owner = _peek(owner, name)
+        """`operator.attrgetter`. Without an argument, it is given to C."""
+        owner = args[1] if len(args) > 1 else MISSING
+        if not all(self.chains.follow(frame, owner, it.split(".")) for it in args[0].__reduce__()[1]):
+            self.unaccounted(frame, "operator.attrgetter")
 
     def _call_method(self, frame: FrameType, args: Args, kwargs: Keywords) -> None:
         """`operator.methodcaller`."""
@@ -322,9 +273,33 @@ class Calls(Launches):
         name, *rest = [*getattr(make, "args", []), *parts]
         owner = args[1] if len(args) > 1 else MISSING
         self._attribute(frame, (owner, name), {})
-        method = self.reads.look_up(torch.Tensor if owner is MISSING else type(owner), name)
-        if method is not MISSING:
+        kind: type = torch.Tensor if owner is MISSING else type(owner)
+        if (method := self.reads.look_up(kind, name)) is not MISSING:
             self.call(frame, method, (owner, *rest), {})
+
+    def _format(self, frame: FrameType, args: Args, kwargs: Keywords) -> None:
+        self.reads.inspect(frame, [*args, *kwargs.values()])
+        if not self.chains.follow_fields(frame, args[0], args[1:], kwargs):
+            self.unaccounted(frame, "str.format")
+
+    def _subclasses(self, frame: FrameType, args: Args, kwargs: Keywords) -> None:
+        kind = args[0]
+        path = f"{kind.__name__}.__subclasses__()"
+        self.reads.state.guard_value(path, (id(kind), path), partial(_weak_subclasses, kind))
+
+    def _pydantic(self, frame: FrameType, args: Args, kwargs: Keywords) -> None:
+        """A validator or serializer never changes, and does only what its schema says."""
+        parts = schema_parts(args[0])
+        if parts is None:
+            self.unaccounted(frame, type(args[0]).__name__)
+            return
+        values = [*args[1:], *kwargs.values()]
+        self.reads.inspect(frame, [*values, *filter(None, map(attributes_of, values))])
+        for default in parts.defaults:
+            self.reads.state.pin("a field's default", default)
+        for function in parts.functions:
+            self.reads.state.pin("a field's function", function)
+            self.applied(frame, function)
 
     def _script(self, frame: FrameType, args: Args, kwargs: Keywords) -> None:
         script, state = args[0], self.reads.state
@@ -349,17 +324,23 @@ class Calls(Launches):
 
 
 Special = Callable[[Calls, FrameType, Args, Keywords], None]
+_MAP_OVER_ITEMS = {f"builtins.{it}" for it in ("map.__new__", "sorted", "min", "max", "list.sort")}
 _NEED_ARGUMENTS = {
     f"builtins.{it}" for it in ("globals", "vars", "id", "hash", "getattr", "setattr", "hasattr")
 }
 _SPECIAL_CASES: tuple[tuple[str, Special], ...] = (
-    (r"builtins\.(get|has|set|del)attr|(?!torch\.Script).*\.__(getattribute|setattr|delattr)__", Calls._attribute),
+    (r"builtins\.(get|has|set|del)attr", Calls._attribute),
+    (r"(?!torch\.Script).*\.__(getattribute|setattr|delattr)__", Calls._attribute),
     (r"builtins\.(vars|object\.__(reduce(_ex)?|getstate)__)", Calls._all_attributes),
     (r"(builtins\.dict|collections\.\w+[dD]ict)\.(get|pop|setdefault|__(contains|\w+item)__)", Calls._keyed),
     (r"builtins\.id", Calls._identity),
     (r"builtins\.hash", Calls._hash),
     (r"builtins\.__import__", Calls._import),
-    (r"(builtins\.type|pybind11_builtins\.pybind11_type|torch\._TensorMeta|_ctypes\.PyC\w+Type)\.__call__", Calls._construct),
+    (r"(builtins\.type|pybind11_builtins\.pybind11_type)\.__call__", Calls._construct),
+    (r"(torch\._TensorMeta|_ctypes\.PyC\w+Type)\.__call__", Calls._construct),
+    (r".*\.__subclasses__", Calls._subclasses),
+    (r"builtins\.str\.format(_map)?", Calls._format),
+    (r"pydantic_core\.[\w.]*Schema(Validator\.validate_\w+|Serializer\.to_(python|json))", Calls._pydantic),
     (r"functools\.partial\.__call__", Calls._partial),
     (r"weakref\.ReferenceType\.__new__|_weakref\.proxy", Calls._weakly),
     (r"weakref\.ReferenceType\.__call__", Calls._dereference),
@@ -375,12 +356,11 @@ def _special_case(name: str) -> Special | None:
     return next((case for pattern, case in _SPECIAL_CASES if re.fullmatch(pattern, name)), None)
 
 
-def _is_users(frame: FrameType) -> bool:
-    return not is_library(frame.f_globals.get("__name__"))
+def _weak_subclasses(kind: type) -> list[weakref.ref[type]]:
+    return [*map(weakref.ref, type.__subclasses__(kind))]
 
 
-def _peek(owner: Any, name: str) -> object:
-    """An attribute, if finding it runs no Python."""
-    if traits_of(type(owner)).nature is Nature.THREAD_LOCAL:
-        return vars(owner).get(name, MISSING)
-    return getattr_static(owner, name, MISSING)
+def _names_the_present(values: Args) -> bool:
+    """NumPy reads the clock when it is asked to make a date of these words."""
+    items = (it for value in values for it in (value if type(value) in (list, tuple) else (value,)))
+    return any(type(it) is str and it.lower() in ("now", "today") for it in items)

@@ -1,4 +1,4 @@
-"""Has the interpreter tell a tracer of frames and instructions: by `sys.monitoring`, or before that by `settrace`."""
+"""Has the interpreter tell a tracer of frames and instructions, by `sys.monitoring` or `settrace`."""
 
 from __future__ import annotations
 

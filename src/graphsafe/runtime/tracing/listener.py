@@ -7,12 +7,14 @@ import torch
 
 from graphsafe.runtime.report import Fallback
 from graphsafe.runtime.source import Location
+from graphsafe.runtime.tape import Tape
 
 
 class Listener(Protocol):
     busy: bool  # While true, the code that runs is not the user's,
     in_operator: bool  # unless it is the body of a custom operator.
     in_section: bool
+    tape: Tape
 
     @property
     def operation_count(self) -> int: ...

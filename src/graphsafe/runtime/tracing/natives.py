@@ -34,6 +34,8 @@ class Deed(enum.Enum):
     GETS = enum.auto()  # It returns a setting of the process, which can be read again.
     SETS = enum.auto()
     PLACE = enum.auto()  # It tells where a tensor lies, which is not so for the graph's copy of an argument.
+    EXCEPTION = enum.auto()  # It tells which exception is being handled.
+    FRAME = enum.auto()
     ADDRESS = enum.auto()
     HOST_READ = enum.auto()
     WAITS = enum.auto()
@@ -59,45 +61,65 @@ _RULES = (
     (Deed.DRAWS, r"_random\..*|numpy\.random\..*|posix\.(urandom|getrandom)|nt\.urandom|_uuid\..*"),
     (Deed.CLOCK, r"time\..*|datetime\.\w+\.(now|utcnow|today)"),
     (Deed.PRINTS, r"builtins\.print"),
-    (Deed.UNKNOWN, r"builtins\.(input|breakpoint|type\.__subclasses__)|_?decimal\.(get|set|local)context"),
+    (Deed.EXCEPTION, r"sys\.(exc_info|exception)"),
+    (Deed.FRAME, r"sys\._getframe"),
+    (Deed.UNKNOWN, r"builtins\.(input|breakpoint)|_?decimal\.(get|set|local)context"),
     (Deed.UNKNOWN, rf"{_TENSOR}\.from_file|numpy\..*(fromfile|tofile|dump|_load_from_filelike)"),
     (Deed.NOTHING, r"builtins\.(isinstance|issubclass|callable|locals|__build_class__|eval|exec|compile)"),
     (Deed.NOTHING, r"builtins\.(type|super|slice|property|staticmethod|classmethod|method|function)\.\w+"),
-    (Deed.NOTHING, r"builtins\.(object\.__(new|init|init_subclass|eq|ne)__|\w*(Error|Exception|Warning)\.\w+)"),
+    (Deed.NOTHING, r"builtins\.(object\.__(new|init|init_subclass|eq|ne)__"
+                   r"|\w*(Error|Exception|Warning)\.\w+)"),
     (Deed.NOTHING, r"builtins\.(Stop\w*Iteration|\w+_descriptor)\.\w+|_?operator\.is_(not)?"),
-    (Deed.NOTHING, r"(functools\.partial|types\.SimpleNamespace|_?functools\._lru_cache_wrapper)\.__(new|init)__"),
-    (Deed.NOTHING, r"_contextvars\.(ContextVar|Token)\.\w+|_abc\..*|_?typing\..*|types\.(GenericAlias|UnionType).*"),
-    (Deed.NOTHING, r"sys\.(intern|exc_info|exception|getsizeof|audit|get(filesystem|default)encod\w+)"),
-    (Deed.NOTHING, r"gc\.collect|_?io\.text_encoding|_thread\.allocate_lock|_warnings\._filters_mutated\w*|_weakref\._remove_dead_weakref"),
-    (Deed.STORES, rf"{_CONTAINER}\.(append\w*|insert|add|pop\w*|discard|clear|copy|keys|values|items|move_to_end)"),
-    (Deed.STORES, rf"{_CONTAINER}\.__(getitem|setitem|delitem|len|iter|reversed)__|builtins\.generator\.send"),
+    (Deed.NOTHING, r"(functools\.partial|types\.SimpleNamespace"
+                   r"|_?functools\._lru_cache_wrapper)\.__(new|init)__"),
+    (Deed.NOTHING, r"_contextvars\.(ContextVar|Token)\.\w+|_abc\..*"),
+    (Deed.NOTHING, r"_?typing\..*|types\.(GenericAlias|UnionType).*"),
+    (Deed.NOTHING, r"sys\.(intern|getsizeof|audit|get(filesystem|default)encod\w+)"),
+    (Deed.NOTHING, r"gc\.collect|_?io\.text_encoding|_thread\.allocate_lock"),
+    (Deed.NOTHING, r"_warnings\._filters_mutated\w*|_weakref\._remove_dead_weakref"),
+    (Deed.STORES, rf"{_CONTAINER}\.(append\w*|insert|add|pop\w*"
+                  r"|discard|clear|copy|keys|values|items|move_to_end)"),
+    (Deed.STORES, rf"{_CONTAINER}\.__(getitem|setitem|delitem|len|iter|reversed)__"),
+    (Deed.STORES, r"builtins\.generator\.send"),
     (Deed.COPIES, rf"{_CONTAINER}\.(__new__|__init__|extend\w*|update|fromkeys)"),
     (Deed.COPIES, r"builtins\.((zip|enumerate|reversed|range)\.\w+|any|all)"),
-    (Deed.APPLIES, r"builtins\.((map|filter)\.__new__|sorted|min|max|iter|list\.sort)|_?functools\.(reduce|cmp_to_key)"),
+    (Deed.APPLIES, r"builtins\.((map|filter)\.__new__|sorted|min|max|iter|list\.sort)"),
+    (Deed.APPLIES, r"_?functools\.(reduce|cmp_to_key)"),
     (Deed.APPLIES, r"itertools\..*|_bisect\..*|re\.Pattern\.subn?|numpy\.frompyfunc|_operator\.call"),
-    (Deed.COMPUTES, r"(builtins|c?math|_?operator|_?collections|_heapq|_?struct|array|_json|re|_sre|_string)\..*"),
-    (Deed.COMPUTES, r"(unicodedata|binascii|zlib|_hashlib|_md5|_sha\w+|_blake2|_codecs|_?decimal|datetime)\..*"),
+    (Deed.COMPUTES, r"(builtins|c?math|_?operator|_?collections|_heapq"
+                    r"|_?struct|array|_json|re|_sre|_string)\..*"),
+    (Deed.COMPUTES, r"(unicodedata|binascii|zlib|_hashlib|_md5"
+                    r"|_sha\w+|_blake2|_codecs|_?decimal|datetime)\..*"),
     (Deed.COMPUTES, r"(numpy|_statistics|_stat|_?ast|_csv|types|weakref|_math_integer|zoneinfo)\..*"),
-    (Deed.COMPUTES, r"_io\.(StringIO|BytesIO)\.\w+|_thread\.(lock|RLock|_local)\.\w+|_queue\.SimpleQueue\.\w+"),
-    (Deed.COMPUTES, r"(posix|nt)\.(fspath|_path_(normpath|splitroot\w*))|_ctypes\.(_SimpleCData\.\w+|byref|sizeof)"),
-    (Deed.GETS, r"_thread\.get_(native_id|ident)|(posix|nt)\.(getpid|getcwd|cpu_count)|sys\.getrecursionlimit"),
+    (Deed.COMPUTES, r"_io\.(StringIO|BytesIO)\.\w+"),
+    (Deed.COMPUTES, r"_thread\.(lock|RLock|_local)\.\w+|_queue\.SimpleQueue\.\w+"),
+    (Deed.COMPUTES, r"(posix|nt)\.(fspath|_path_(normpath|splitroot\w*))"),
+    (Deed.COMPUTES, r"_ctypes\.(_SimpleCData\.\w+|byref|sizeof)"),
+    (Deed.GETS, r"_thread\.get_(native_id|ident)"),
+    (Deed.GETS, r"(posix|nt)\.(getpid|getcwd|cpu_count)|sys\.getrecursionlimit"),
     (Deed.EXTENSION, r"_ctypes\..*"),
     # Operators reach the dispatcher, where they are logged.
     (Deed.COMPUTES, rf"({_TENSOR}|torch\.(_nn|_linalg|_fft|_special|_sparse|_nested|tensortype))\.\w+"),
-    (Deed.COMPUTES, r"torch\.(Size|device|dtype|finfo|iinfo|return_types\.\w+|_FunctionBase|DispatchKeySet)\.\w+"),
-    (Deed.COMPUTES, r"torch\.((\w+Tensor|_LegacyVariableBase)\.__new__|_infer_size|_scatter|_gather|_group_tensors_by\w+|_from_dlpack|(Module|Parameter|Buffer)Dict\.\w+)"),
+    (Deed.COMPUTES, r"torch\.(Size|device|dtype|finfo|iinfo"
+                    r"|return_types\.\w+|_FunctionBase|DispatchKeySet)\.\w+"),
+    (Deed.COMPUTES, r"torch\.((\w+Tensor|_LegacyVariableBase)\.__new__|_infer_size|_scatter"
+                    r"|_gather|_group_tensors_by\w+|_from_dlpack|(Module|Parameter|Buffer)Dict\.\w+)"),
     (Deed.COMPUTES, r"torch\.(ScriptModule\.\w*(attr|method)|StorageBase\.(nbytes|size|__len__))"),
     (Deed.NOTHING, rf"{_STREAMS}\.\w+|torch\._(cuda|accelerator)_\w*(Stream\w*|Device(Index|Count)?)"),
-    (Deed.NOTHING, r"torch\.(_get_device_properties|_cuda_isInBadFork|_log_api_usage\w+|_nvtx\.\w+|_itt\.\w+)"),
-    (Deed.NOTHING, r"torch\.(_distributed_c10d|distributed\.distributed_c10d)\.(ProcessGroup\w*|Work|\w+Op\w*)\.\w+"),
+    (Deed.NOTHING, r"torch\.(_get_device_properties|_cuda_isInBadFork"
+                   r"|_log_api_usage\w+|_nvtx\.\w+|_itt\.\w+)"),
+    (Deed.NOTHING, r"torch\.(_distributed_c10d"
+                   r"|distributed\.distributed_c10d)\.(ProcessGroup\w*|Work|\w+Op\w*)\.\w+"),
     # The key holds these modes, and a call that leaves one changed has a side effect.
     (Deed.NOTHING, r"torch\.\w*(autocast|grad_enabled|inference_mode|sdp_(use|enabled|priority)|tracing)\w*"),
-    (Deed.NOTHING, r"torch\.(\w*(torch_function|torch_dispatch|dispatch_stack|function_stack|_dispatch_)\w*)"),
+    (Deed.NOTHING, r"torch\.(\w*(torch_function|torch_dispatch"
+                   r"|dispatch_stack|function_stack|_dispatch_)\w*)"),
     (Deed.NOTHING, r"torch\.(_InferenceMode|_?Disable\w+|\w+DispatchKeyGuard|_Auto\w+|_Restore\w+)\.\w+"),
     (Deed.NOTHING, r"torch\.(_functorch\.\w+|_are_functorch_\w+|_dynamo\.eval_frame\.\w+|_profiler\..*)"),
     (Deed.COMPUTES, r"torch\.[\w.]+\.__(eq|ne|hash|int|index|repr|str)__"),  # Mostly of enumerations.
     (Deed.COMPUTES, r"torch\.(_can_use_\w+_attention|_SDPAParams\.\w+)"),
-    (Deed.NOTHING, r"torch\.(_autograd\._(push|pop|top)_\w+|_current_(graph_task_id|autograd_node)|_cuda_sleep)"),
+    (Deed.NOTHING, r"torch\.(_autograd\._(push|pop|top)_\w+"
+                   r"|_current_(graph_task_id|autograd_node)|_cuda_sleep)"),
     (Deed.UNKNOWN, r"torch\.\w*(Stats|MemoryInfo)"),
     (Deed.SETS, r"torch\.(\w*_)?set_\w+"),
     (Deed.GETS, r"torch\.(\w+\.)?(_(cuda|accelerator|jit|mps|xpu))?_?(get|is|has|can)[A-Z_]\w+"),

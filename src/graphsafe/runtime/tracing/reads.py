@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import enum
-import importlib.util
-import io
 import logging
 import sys
 import types
@@ -13,25 +11,25 @@ from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from types import FrameType
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
 from graphsafe.runtime import cpython, private
 from graphsafe.runtime.call import Call
 from graphsafe.runtime.guards import Snapshot
+from graphsafe.runtime.guards.access import attributes_of, is_member, namespace_of
 from graphsafe.runtime.guards.changes import Path, spell
-from graphsafe.runtime.guards.natures import Nature, is_mutable, traits_of
-from graphsafe.runtime.guards.snapshot import MAX_BUFFER_BYTES, attributes_of, is_member, namespace_of
+from graphsafe.runtime.guards.natures import Marker, Nature, Opaque, is_mutable, traits_of
 from graphsafe.runtime.guards.watchlist import MISSING
 from graphsafe.runtime.memory import storage_address
 from graphsafe.runtime.report import Fallback
-from graphsafe.runtime.source import is_library, user_line
+from graphsafe.runtime.source import is_library, is_users_frame, user_line
 from graphsafe.runtime.structure import constant
 from graphsafe.runtime.tracing.bytecode import program_of
 from graphsafe.runtime.tracing.listener import Listener
+from graphsafe.runtime.tracing.refusals import hidden_state, is_array, lost_in_the_copy
 
-Caller = Callable[[FrameType, Any, Sequence[Any], dict[str, Any]], None]
 Rule = Callable[[FrameType, str, Any], None]
 _ATOMS = frozenset(
     {type(None), bool, int, float, complex, str, bytes, range, type(...), slice, object}
@@ -42,19 +40,28 @@ _VIEWS: tuple[Any, ...] = (type({}.keys()), type({}.values()), type({}.items()))
 _DATA_IN_C = (types.GetSetDescriptorType, types.MemberDescriptorType)
 _ARRAY_LAYOUT = {"shape", "ndim", "size", "dtype", "itemsize", "nbytes", "strides", "__len__"}
 _AUTOGRAD_STATE = {"grad_fn", "is_leaf", "retains_grad", "output_nr"}
-_TENSOR_STATE = {"grad", "_grad", "_version", "_base", "_cdata", *_AUTOGRAD_STATE}
+TENSOR_STATE = {"grad", "_grad", "_version", "_base", "_cdata", *_AUTOGRAD_STATE}
 _FUNCTION_PARTS = {"__code__", "__defaults__", "__kwdefaults__"}
+_TITLES = {"__name__", "__qualname__", "__module__", "__doc__"}
+
+
+class Caller(Protocol):
+    """Accounts for a function that an instruction calls without saying so, such as a property's."""
+
+    def call(self, frame: FrameType, callee: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None: ...
+
+    def applied(self, frame: FrameType, function: Any) -> None: ...
+
+    def unaccounted(self, frame: FrameType, name: str) -> None: ...
 
 
 class Reads:
-    """`call` accounts for a function that an instruction calls without saying so, such as a property's."""
-
-    def __init__(self, listener: Listener, state: Snapshot, given: Call, call: Caller) -> None:
+    def __init__(self, listener: Listener, state: Snapshot, given: Call, calls: Caller) -> None:
         self.state = state
         self.names: set[str] = set()  # Attributes that are reached other than by a name in the code.
         self.referents: dict[int, tuple[weakref.ref[Any], bool]] = {}
         self.uses_gradients = False
-        self._listener, self._call, self._sealed = listener, call, state.sealed
+        self._listener, self._calls, self._sealed = listener, calls, state.sealed
         self._arguments = {id(it) for it in (*given.tensors, *given.containers)}
         copied = filter(private.is_plain, given.tensors[given.static_count :])
         self._copied = set(map(storage_address, copied)) - {0}
@@ -62,13 +69,15 @@ class Reads:
         self._rules: dict[tuple[int, str], tuple[Rule, type]] = {}
         self._natives: dict[tuple[int, tuple[str, ...]], tuple[list[Any], type]] = {}
         self._inspected: set[int] = set()
-        self._imports: set[str] = set()
         self._made: dict[int, types.CodeType] = {}
+        self._identified: dict[int, types.CodeType] = {}  # Generators whose items are given to `id`.
+        self._lazy: dict[tuple[int, str], object] = {}  # Attributes of machinery, with their owners.
 
     def finish(self) -> None:
-        """A first import is set-up, so what counts is the module that later calls will find."""
-        for name in self._imports:
-            self.state.guard_entry(f"sys.modules[{name!r}]", sys.modules, name, deep=False)
+        """Machinery fills in its attributes when first asked, so what counts is what later calls find."""
+        for (_, name), owner in self._lazy.items():
+            if self.state.number_of(owner) is not None:
+                self._guard_attribute(owner, name, deep=False)
 
     def on_function(self, frame: FrameType) -> None:
         """A frame starts. Its function may come from a place in C, such as the dispatcher's table."""
@@ -101,13 +110,11 @@ class Reads:
             self.on_item(frame, ("__getitem__",), space, name)  # `eval` was given a dictionary.
             return
         self._globals.add((id(space), name))
+        if name == "_cache_enabled" and module == "torch.nn.utils.parametrize" and not space[name]:
+            self._globals.add((id(space), "_cache"))  # It is then empty before the call, and after it.
         self.state.guard_entry(name, space, name, deep=not is_library(module))
         if name not in space:
             self.state.guard_entry(name, frame.f_builtins, name, deep=False)
-
-    def on_import(self, frame: FrameType, name: str, level: int = 0, _: object = None) -> None:
-        name = importlib.util.resolve_name("." * level + name, frame.f_globals.get("__package__"))
-        self._imports.update((name, name.partition(".")[0]))
 
     def on_attribute(self, frame: FrameType, name: str, owner: Any) -> None:
         kind = type(owner)
@@ -151,6 +158,8 @@ class Reads:
             self.inspect(frame, [key, container])
 
     def on_yield(self, frame: FrameType, _: object, value: object) -> None:
+        if id(frame.f_code) in self._identified:
+            self.identify(value)
         if hasattr(type(value), "__next__"):  # Code in C may advance it, as `itertools.chain` does.
             self.touch(frame, value)
 
@@ -164,6 +173,9 @@ class Reads:
             self.state.guard_entry(_entry_path(path, key), container, key, deep=False)
         else:
             self.touch(frame, container)
+        factory = container.default_factory if issubclass(type(container), defaultdict) else None
+        if factory is not None and not (_is_plain_key(key) and dict.__contains__(container, key)):
+            self._calls.applied(frame, factory)
 
     def touch(self, frame: FrameType, value: object) -> None:
         """Code in C is about to look into this object."""
@@ -173,7 +185,7 @@ class Reads:
         if nature is Nature.WEAK:
             self.dereference(value)
         elif not self.state.unseal(value) and nature is not Nature.CACHE:
-            self._listener.effect(_hidden_state(value, self._sealed[id(value)], frame))
+            self._listener.effect(hidden_state(value, self._sealed[id(value)], frame))
 
     def inspect(self, frame: FrameType, values: Iterable[Any]) -> None:
         """Code in C is about to look into these, and into what they contain."""
@@ -205,6 +217,17 @@ class Reads:
         if self.state.number_of(value) is not None or id(value) in self._arguments:
             self.state.pin(f"the identity of {spell(self.state.path_of(value)).path}", value)
 
+    def identify_each(self, items: Any) -> bool:
+        """False if there is no telling what an iteration will give."""
+        if type(items) is types.GeneratorType:
+            self._identified[id(items.gi_code)] = items.gi_code
+        elif type(items) in _CONTAINERS or type(items) in _VIEWS[:2]:
+            for item in items:
+                self.identify(item)
+        else:
+            return False
+        return True
+
     def namespace(self, space: dict[str, Any]) -> None:
         """A module's dictionary is about to be used as one."""
         self.state.pin(str(space.get("__name__")), space, deep=False)
@@ -214,14 +237,18 @@ class Reads:
             self.namespace(attributes_of(owner))
             return
         self.touch(frame, owner)
+        if _has_loose_attributes(type(owner)) and self.state.number_of(owner) is not None:
+            attributes = attributes_of(owner)
+            self.state.guard_value(self.state.path_of(owner), (id(owner), "names"), partial(list, attributes))
+            for name in [it for it in attributes if type(owner) is OrderedDict or not it.startswith("_")]:
+                self._of_loose(frame, name, owner)
         if frame.f_globals.get("__name__") != "torch.nn.modules.module":  # It only looks for its registries.
             self.names.update(attributes_of(owner) or ())
 
     def place_of(self, frame: FrameType, name: str, tensor: object) -> None:
         """The call asks for something that a copy of a tensor does not keep."""
         if self._is_copied(tensor) and not self._listener.in_operator:
-            reason = f"it asks an argument for its `{name}`, which the graph's copy of it does not keep"
-            self._listener.hazard(Fallback("H8", reason, *user_line(frame), "name the argument in static="))
+            self._listener.hazard(lost_in_the_copy(name, frame))
 
     def look_up(self, kind: type, name: str) -> Any:
         """What a class has under this name. The classes that are searched for it are guarded."""
@@ -229,9 +256,10 @@ class Reads:
             members = namespace_of(base)
             found = members.get(name, MISSING)
             if is_mutable(base):
-                if is_library(base.__module__) or not is_member(name, len if found is MISSING else found):
+                is_librarys = traits_of(base).is_librarys
+                if is_librarys or not is_member(name, len if found is MISSING else found):
                     self.state.guard_entry((base.__name__, ".", name), members, name, deep=False)
-                if not is_library(base.__module__) and self.state.number_of(base) is None:
+                if not is_librarys and self.state.number_of(base) is None:
                     self.state.pin(base.__name__, base)
             if found is not MISSING:
                 return found
@@ -247,7 +275,7 @@ class Reads:
             known = self._natives[id(kind), methods] = self._unheard_methods(kind, methods), kind
         for method in known[0]:
             if getattr(method, "__name__", "") not in _ARRAY_LAYOUT or not self._of_array("__len__", value):
-                self._call(frame, method, (value, *rest), {})
+                self._calls.call(frame, method, (value, *rest), {})
 
     def _unheard_methods(self, kind: type, names: tuple[str, ...]) -> list[Any]:
         """Those that are not Python functions, whose frames are heard anyway."""
@@ -266,25 +294,33 @@ class Reads:
 
     def _rule_for(self, kind: type, name: str) -> Rule:
         nature = traits_of(kind).nature
-        if nature is Nature.TRUSTED:
-            return _nothing
+        if nature is Nature.TRUSTED and not issubclass(kind, Marker):
+            return _nothing if issubclass(kind, Opaque) else self._of_machinery
         if kind in weakref.ProxyTypes:
             return lambda frame, name, proxy: self.on_attribute(frame, name, self.dereference(proxy))
         if kind is super:
             return lambda frame, name, it: self.on_super_attribute(frame, name, it.__self__)
         found, _ = self.look_up(kind, name), self.look_up(kind, "__getattribute__")
         if nature is Nature.CLASS:
-            return lambda frame, name, owner: self.look_up(owner, name)
+            return self._of_class
         if name == "__dict__":
             return lambda frame, name, owner: self.all_attributes(frame, owner)
+        if found is MISSING and _has_loose_attributes(kind):
+            return self._of_loose
+        if found is MISSING and nature is Nature.METHOD:
+            return lambda frame, name, method: self.on_attribute(frame, name, method.__func__)
+        if kind is FrameType:
+            return self._of_frame
+        if nature is Nature.FUNCTION and (name in _TITLES or name == "__annotations__"):
+            return self._of_description
         if nature is Nature.MODULE or issubclass(kind, (enum.Enum, logging.Logger)):
             return self._of_singleton
-        if nature is Nature.TENSOR and name in _TENSOR_STATE:
+        if nature is Nature.TENSOR and name in TENSOR_STATE:
             return self._of_tensor
         if nature is Nature.FUNCTION and (name in _FUNCTION_PARTS or name == "__globals__"):
             return self._of_function
         if type(found) is property and type(getter := found.fget) not in (types.FunctionType, type(None)):
-            return lambda frame, name, owner: self._call(frame, getter, (owner,), {})
+            return lambda frame, name, owner: self._calls.call(frame, getter, (owner,), {})
         is_data = type(found) in _DATA_IN_C and found.__objclass__ is not object
         return partial(self._of_instance, found if is_data else None)
 
@@ -296,6 +332,49 @@ class Reads:
         title = space.get("__name__") if is_module else type(owner).__name__
         deep = not is_library(title) if is_module else isinstance(owner, enum.Enum)
         self.state.guard_entry((str(title), ".", name), space, name, deep=deep)
+        if is_module and name not in space:
+            self.state.guard_entry((str(title), ".", "__getattr__"), space, "__getattr__", deep=deep)
+
+    def _of_class(self, frame: FrameType, name: str, kind: type) -> None:
+        self.look_up(kind, name)
+        if name in ("__name__", "__qualname__") and not traits_of(kind).is_librarys:
+            self._of_description(frame, name, kind)
+
+    def _of_description(self, frame: FrameType, name: str, owner: Any) -> None:
+        """The libraries only copy these, or put them in messages."""
+        if self.state.number_of(owner) is not None and is_users_frame(frame):
+            self.guard_description(owner, name)
+
+    def guard_description(self, owner: Any, name: str) -> None:
+        """A name or the annotations of a function or class, which lie in C."""
+        path, read = (self.state.path_of(owner), ".", name), partial(getattr, owner, name)
+        self.identify(owner)
+        guard = self.state.guard_value if name in _TITLES else self.state.guard_result
+        guard(path, (id(owner), name), read)
+
+    def _of_loose(self, frame: FrameType, name: str, owner: object) -> None:
+        if self.state.number_of(owner) is not None:
+            self.identify(owner)
+            self._guard_attribute(owner, name, deep=True)
+
+    def _of_machinery(self, frame: FrameType, name: str, owner: object) -> None:
+        """Its own code is not followed, so this is an attribute that other code reads, or has replaced."""
+        attributes = attributes_of(owner)
+        if attributes is None:
+            return
+        if name in attributes and self.state.number_of(owner) is not None:
+            self._guard_attribute(owner, name, deep=False)
+        else:
+            self._lazy[id(owner), name] = owner
+
+    def _guard_attribute(self, owner: object, name: str, *, deep: bool) -> None:
+        self.state.guard_entry((self.state.path_of(owner), ".", name), attributes_of(owner), name, deep=deep)
+
+    def _of_frame(self, frame: FrameType, name: str, seen: FrameType) -> None:
+        if name == "f_back":
+            self._calls.unaccounted(frame, "sys._getframe")
+        elif name in ("f_globals", "f_builtins"):
+            self.namespace(getattr(seen, name))
 
     def _of_function(self, frame: FrameType, name: str, function: types.FunctionType) -> None:
         if name == "__globals__":
@@ -322,7 +401,7 @@ class Reads:
 
     def _of_array(self, name: str, array: Any) -> bool:
         """The layout of an array can be guarded however large it is."""
-        if name not in _ARRAY_LAYOUT or id(array) not in self._sealed or not _is_array(array):
+        if name not in _ARRAY_LAYOUT or id(array) not in self._sealed or not is_array(array):
             return False
         read = partial(len, array) if name == "__len__" else partial(getattr, array, name)
         self.state.guard_value((self._sealed[id(array)], ".", name), (id(array), name), read)
@@ -352,6 +431,11 @@ class Reads:
 
 def _nothing(frame: FrameType, name: str, owner: object) -> None:
     """What lies in an `Opaque` is its author's affair."""
+
+
+def _has_loose_attributes(kind: type) -> bool:
+    """True if a snapshot leaves them out, as they are bookkeeping or hardly ever there."""
+    return kind is OrderedDict or issubclass(kind, Marker) or traits_of(kind).nature is Nature.WRAPPER
 
 
 def _gradient(tensor: torch.Tensor) -> object:
@@ -386,24 +470,3 @@ def _items_of(value: Any) -> list[Any]:
         (it for it in (tuple, list, set, frozenset, deque, *_VIEWS) if issubclass(kind, it)), None
     )
     return [*base.__iter__(value)] if base else []
-
-
-def _is_array(value: object) -> bool:
-    return hasattr(type(value), "__array_interface__") or type(value) in (bytearray, memoryview)
-
-
-def _hidden_state(value: Any, path: Path, frame: FrameType) -> Fallback:
-    kind, name, where = type(value), spell(path).path, user_line(frame)
-    if hasattr(kind, "acquire"):
-        reason = f"it takes the lock `{name}`, which a replay would not hold"
-        return Fallback("H12", reason, *where, "hold the lock round the call")
-    if _is_array(value):
-        reason = f"it uses `{name}`, an array of objects or of more than {MAX_BUFFER_BYTES >> 20} MiB"
-        return Fallback("H2", f"{reason}, which no guard compares", *where)
-    if hasattr(kind, "__next__") and not issubclass(kind, io.IOBase):
-        reason = f"it advances the iterator `{name}`, which a replay would not do"
-        return Fallback("H12", reason, *where, "take the next value outside the function, and pass it in")
-    reason = (
-        f"it uses `{name}`, a {kind.__name__}, whose state no guard can follow and no replay would change"
-    )
-    return Fallback("H12", reason, *where, "use it outside the function, or in an @eager one")

@@ -24,12 +24,14 @@ from graphsafe.runtime.call import Call
 from graphsafe.runtime.guards import Snapshot
 from graphsafe.runtime.report import Fallback, changed_hook
 from graphsafe.runtime.source import is_library, is_machinery, is_runtime, user_line
-from graphsafe.runtime.tracing import hooks
+from graphsafe.runtime.tracing import hooks, machinery
 from graphsafe.runtime.tracing.bytecode import Action, Step, program_of
-from graphsafe.runtime.tracing.calls import Calls, Launches
+from graphsafe.runtime.tracing.calls import Calls
 from graphsafe.runtime.tracing.inlined import guard_inlined
+from graphsafe.runtime.tracing.launches import Launches
 from graphsafe.runtime.tracing.listener import Listener
 from graphsafe.runtime.tracing.reads import Reads
+from graphsafe.runtime.tracing.refusals import shared_array
 from graphsafe.runtime.tracing.warned import Warned
 
 
@@ -45,6 +47,7 @@ class _Role(enum.Enum):
     EVENT = enum.auto()
     SAVED_STATE = enum.auto()  # Dynamo calls these from C, to keep Python's generator as it was.
     SUMMARY = enum.auto()  # One guard or one effect stands for all that it does.
+    PROGRESS_BAR = enum.auto()  # Its constructor. One that is disabled only signs a list and leaves it again.
 
 
 class _Mode(enum.Enum):
@@ -77,6 +80,9 @@ _ROLES = {
     ("collections", "namedtuple"): _Role.MACHINERY,
     ("inspect", "signature"): _Role.MACHINERY,
     ("inspect", "getfullargspec"): _Role.MACHINERY,
+    ("torch.utils.hooks", "__init__"): _Role.MACHINERY,  # It numbers handles, which only need to differ.
+    ("tqdm.std", "__new__"): _Role.PROGRESS_BAR,
+    ("tqdm.std", "__init__"): _Role.PROGRESS_BAR,
     ("random", "getstate"): _Role.SAVED_STATE,
     ("random", "setstate"): _Role.SAVED_STATE,
     ("logging", "isEnabledFor"): _Role.SUMMARY,
@@ -135,8 +141,7 @@ class Tracer:
             result = hooks.run(self, function, args, kwargs)
             if calls := self._calls:
                 reads = calls.reads
-                calls.caches.finish()
-                reads.finish()
+                self._finish(calls)
                 referents = [*reads.referents.values()]
                 self.account = Account(calls.warnings, reads.names, referents, reads.uses_gradients)
             return result
@@ -147,6 +152,16 @@ class Tracer:
                 gc.callbacks.remove(last)
             if self._calls:  # Its parts hold each other, and would keep the call's memory until a collection.
                 vars(self._calls.reads).clear()
+
+    def _finish(self, calls: Calls) -> None:
+        try:
+            calls.finish()
+        except Exception as error:
+            self._cannot_follow(None, error)
+        tape = self._listener.tape
+        written = [it for it in tape.externals.values() if it.data_ptr() in tape.written]
+        for path in calls.reads.state.buffers_over(written):  # Its guard sees it only before the write.
+            self._listener.effect(shared_array(path))
 
     def enter(self, frame: FrameType) -> hooks.Steps | None:
         listener = self._listener
@@ -245,6 +260,11 @@ class Tracer:
             if calls and above is _Mode.FOLLOWED:
                 self._summarise(frame, calls)
             return _Mode.MUTED
+        elif role is _Role.MACHINERY:
+            if calls and above is _Mode.FOLLOWED:
+                machinery.on_entry(frame, calls)
+        elif role is _Role.PROGRESS_BAR:
+            return _mode_of_bar(frame, calls)
         elif role is _Role.SAVED_STATE and not (calls and calls.latest is cpython.function_of(frame)):
             return _Mode.MUTED
         if role is _Role.USER and above is not _Mode.FOLLOWED and listener.in_operator and calls:
@@ -297,7 +317,7 @@ class Tracer:
         elif name not in ("getLogger", "_showwarnmsg"):
             calls.guard_warning_filters()
 
-    def _cannot_follow(self, frame: FrameType, error: Exception) -> None:
+    def _cannot_follow(self, frame: FrameType | None, error: Exception) -> None:
         reason = f"this line could not be followed ({type(error).__name__}: {first_line(error)})"
         self._listener.effect(Fallback("H10", reason, *user_line(frame), "move it into an @eager function"))
 
@@ -311,6 +331,15 @@ def _classify(frame: FrameType) -> _Role:
     if code is hooks.follow.__code__ or not is_library(module) or str(module).startswith(_LAYERS):
         return _Role.USER
     return _Role.OWN if is_runtime(module) else _Role.MACHINERY if is_machinery(module) else _Role.LIBRARY
+
+
+def _mode_of_bar(frame: FrameType, calls: Calls | None) -> _Mode:
+    given = frame.f_locals
+    if frame.f_code.co_name == "__init__" and given.get("disable") is not True:
+        return _Mode.FOLLOWED
+    if calls:
+        calls.reads.on_operate(frame, ("__len__",), given.get("iterable"))
+    return _Mode.MUTED
 
 
 def _handlers_of(calls: Launches, reads: Reads | None) -> list[Any]:
