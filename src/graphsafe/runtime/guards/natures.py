@@ -92,7 +92,7 @@ _FIXED = re.compile(
     r"|_json\.(Scanner|Encoder)|numpy\.(dtypes\.\w+|dtype|ufunc|_ArrayFunctionDispatcher|datetime64)"
     r"|torch\.(_C\.)?(finfo|iinfo|qscheme|Generator|Stream|Event|_Cuda(Stream|Event)Base|_CudaDeviceProperties"
     r"|_VariableFunctionsClass|DispatchKeySet|FunctionSchema|Argument|_AliasInfo|_FunctionBase)"
-    r"|torch\.jit\.ScriptFunction|torch\._C\.(Module|Parameter|Buffer)Dict"
+    r"|gmpy2\.mp[zq]|torch\.jit\.ScriptFunction|torch\._C\.(Module|Parameter|Buffer)Dict"
     r"|torch\.(distributed\.distributed_c10d|_C\._distributed_c10d)\.(ProcessGroup\w*|ReduceOp)"
 )
 # Their objects keep caches and counters, or lead to much of the process.

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from inspect import currentframe
+from itertools import chain
 from types import FrameType
 from typing import Any
 
@@ -176,7 +177,7 @@ class Calls(Launches):
         if name.endswith("functools.reduce") and len(args) > 1 and args[0] is getattr:
             if type(args[1]) not in (list, tuple):
                 return False
-            owner, *names = *args[2:], *args[1]
+            owner, *names = chain(args[2:], args[1])
             return all(type(it) is str for it in names) and self.chains.follow(frame, owner, names)
         if name in _MAP_OVER_ITEMS and len(values) == 2 and any(it is id for it in values):
             return self.reads.identify_each(values[values[0] is id])
@@ -270,7 +271,7 @@ class Calls(Launches):
     def _call_method(self, frame: FrameType, args: Args, kwargs: Keywords) -> None:
         """`operator.methodcaller`."""
         make, parts = args[0].__reduce__()
-        name, *rest = [*getattr(make, "args", []), *parts]
+        name, *rest = chain(getattr(make, "args", ()), parts)
         owner = args[1] if len(args) > 1 else MISSING
         self._attribute(frame, (owner, name), {})
         kind: type = torch.Tensor if owner is MISSING else type(owner)

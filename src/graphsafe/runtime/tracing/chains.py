@@ -45,9 +45,11 @@ class Chains:
             fields = [*_fields_in(text)]
         except ValueError:
             return True  # The call will raise that too.
+        given: dict[Any, object] = dict(enumerate(args))
+        given.update(kwargs)
         for first, steps in fields:
             is_plain = all(is_attribute for is_attribute, _ in steps)
-            owner = {**dict(enumerate(args)), **kwargs}.get(first, MISSING) if is_plain else MISSING
+            owner = given.get(first, MISSING) if is_plain else MISSING
             if not self.follow(frame, owner, [name for is_attribute, name in steps if is_attribute]):
                 return False
         return True

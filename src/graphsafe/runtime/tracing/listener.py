@@ -14,7 +14,6 @@ class Listener(Protocol):
     busy: bool  # While true, the code that runs is not the user's,
     in_operator: bool  # unless it is the body of a custom operator.
     in_section: bool
-    tape: Tape
 
     @property
     def operation_count(self) -> int: ...
@@ -35,3 +34,9 @@ class Listener(Protocol):
 
     def mute(self, muted: bool) -> None:
         """Importing, compiling or tuning begins or ends."""
+
+
+class Logger(Listener, Protocol):
+    """One that has a call's Python accounted for also logs its operators."""
+
+    tape: Tape

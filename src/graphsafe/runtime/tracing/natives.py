@@ -97,6 +97,8 @@ _RULES = (
     (Deed.COMPUTES, r"_ctypes\.(_SimpleCData\.\w+|byref|sizeof)"),
     (Deed.GETS, r"_thread\.get_(native_id|ident)"),
     (Deed.GETS, r"(posix|nt)\.(getpid|getcwd|cpu_count)|sys\.getrecursionlimit"),
+    # The exact numbers of SymPy and mpmath.
+    (Deed.COMPUTES, r"gmpy2\.(gmpy2\.)?(mp[zq]\.\w+|_mpmath_\w+|bit_\w+|gcd|lcm|isqrt\w*|fac|num_digits)"),
     (Deed.EXTENSION, r"_ctypes\..*"),
     # Operators reach the dispatcher, where they are logged.
     (Deed.COMPUTES, rf"({_TENSOR}|torch\.(_nn|_linalg|_fft|_special|_sparse|_nested|tensortype))\.\w+"),

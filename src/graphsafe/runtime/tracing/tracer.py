@@ -14,7 +14,7 @@ import weakref
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -29,7 +29,7 @@ from graphsafe.runtime.tracing.bytecode import Action, Step, program_of
 from graphsafe.runtime.tracing.calls import Calls
 from graphsafe.runtime.tracing.inlined import guard_inlined
 from graphsafe.runtime.tracing.launches import Launches
-from graphsafe.runtime.tracing.listener import Listener
+from graphsafe.runtime.tracing.listener import Listener, Logger
 from graphsafe.runtime.tracing.reads import Reads
 from graphsafe.runtime.tracing.refusals import shared_array
 from graphsafe.runtime.tracing.warned import Warned
@@ -158,7 +158,7 @@ class Tracer:
             calls.finish()
         except Exception as error:
             self._cannot_follow(None, error)
-        tape = self._listener.tape
+        tape = cast(Logger, self._listener).tape
         written = [it for it in tape.externals.values() if it.data_ptr() in tape.written]
         for path in calls.reads.state.buffers_over(written):  # Its guard sees it only before the write.
             self._listener.effect(shared_array(path))
