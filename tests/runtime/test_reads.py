@@ -207,6 +207,13 @@ def shape_of_a_large_array(patch):
 
 
 @case
+def row_of_a_structured_array(patch):
+    table = np.ones(2, [("gain", "f4")])
+    row = table[0]
+    return lambda x: x * float(row["gain"]), lambda: table["gain"].fill(3)
+
+
+@case
 def string_with_attributes(patch):
     name = type("Name", (str,), {})("layer")
     name.gain = 1
@@ -458,6 +465,24 @@ def import_that_fails(patch):
         return x * 3
 
     return function, module_that_appears(patch, "graphsafe_test_optional")
+
+
+@case
+def submodule_that_appears(patch):
+    package, folder = types.ModuleType("graphsafe_test_package"), tempfile.TemporaryDirectory()
+    package.__path__ = [folder.name]
+    patch.setitem(sys.modules, package.__name__, package)
+    patch.setitem(sys.modules, "graphsafe_test_package.fast", None)
+    del sys.modules["graphsafe_test_package.fast"]
+
+    def function(x):
+        try:
+            from graphsafe_test_package import fast  # noqa: F401
+        except ImportError:
+            return x + 1
+        return x * 3
+
+    return function, lambda: (pathlib.Path(folder.name, "fast.py").touch(), importlib.invalidate_caches())
 
 
 def behind_a_property():

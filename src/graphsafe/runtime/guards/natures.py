@@ -129,6 +129,13 @@ def is_mutable(kind: type) -> bool:
     return not kind.__flags__ & _IMMUTABLE_TYPE
 
 
+def only_looks_constant(kind: type) -> bool:
+    """True for a subclass of `str` or of a number, which may gain attributes, and for a row of an array."""
+    if kind.__dictoffset__ and issubclass(kind, (str, bytes, int, float, complex)):
+        return not issubclass(kind, enum.Enum) and traits_of(kind).nature is Nature.FIXED
+    return kind.__name__ in ("void", "record") and kind.__module__ == "numpy"
+
+
 def _is_native(kind: type) -> bool:
     if not is_mutable(kind):
         return True

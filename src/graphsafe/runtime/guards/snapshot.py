@@ -11,7 +11,6 @@ it happens. So an object that the call holds is either in the snapshot, or was m
 
 from __future__ import annotations
 
-import enum
 import gc
 import operator
 import types
@@ -34,7 +33,14 @@ from graphsafe.runtime.guards.access import (
     slot_contents,
 )
 from graphsafe.runtime.guards.changes import KEYS, Change, Path, changes_between, spell
-from graphsafe.runtime.guards.natures import Nature, Traits, is_mutable, native_base, traits_of
+from graphsafe.runtime.guards.natures import (
+    Nature,
+    Traits,
+    is_mutable,
+    native_base,
+    only_looks_constant,
+    traits_of,
+)
 from graphsafe.runtime.guards.torchscript import ScriptState
 from graphsafe.runtime.guards.undo import Undo
 from graphsafe.runtime.guards.watchlist import MISSING, Watchlist
@@ -208,7 +214,7 @@ class Snapshot:
     def _drain(self) -> None:
         while self._pending and not self.too_large:
             path, value, deep = self._pending.popleft()
-            leaf = None if _may_gain_attributes(type(value)) else constant(value)
+            leaf = None if only_looks_constant(type(value)) else constant(value)
             self._note(path, leaf or self._visit(path, value, deep))
             self.too_large |= len(self._facts) + len(self._pending) > MAX_VALUES
         self._pending.clear()
@@ -434,13 +440,3 @@ _VISITS: dict[Nature, Callable[[Snapshot, Path, Any, Traits, bool], object]] = {
     Nature.FUNCTION: Snapshot._visit_function,
     Nature.SCRIPT: Snapshot._visit_script,
 }
-
-
-def _may_gain_attributes(kind: type) -> bool:
-    """True for a subclass of `str` or of a number, whose instances only look like constants."""
-    return (
-        kind.__dictoffset__ != 0
-        and issubclass(kind, (str, bytes, int, float, complex))
-        and not issubclass(kind, enum.Enum)
-        and traits_of(kind).nature is Nature.FIXED
-    )

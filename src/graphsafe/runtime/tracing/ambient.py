@@ -7,6 +7,7 @@ import importlib.util
 import sys
 from collections.abc import Iterable
 from functools import partial
+from types import ModuleType
 
 from graphsafe.runtime.guards import Snapshot
 
@@ -18,14 +19,16 @@ class Ambient:
         self.uses_numpy = self.uses_decimal = False
         self._state = state
         self._imports: dict[str, None] = {}
+        self._members: dict[tuple[str, str], None] = {}
         self._searches: dict[str, None] = {}
         self._subclass_tests: dict[tuple[int, int], tuple[type, type]] = {}
         self._handling = id(sys.exception())  # What the caller handles, which its own frames keep alive.
         self._asked_for_exception = False
 
-    def imported(self, name: str, package: str | None) -> None:
+    def imported(self, name: str, package: str | None, members: Iterable[str] = ()) -> None:
         name = importlib.util.resolve_name(name, package)
         self._imports |= dict.fromkeys((name.partition(".")[0], name))
+        self._members |= dict.fromkeys((name, it) for it in members)
 
     def searched(self, name: str, package: str | None) -> None:
         self._searches[importlib.util.resolve_name(name, package)] = None
@@ -44,6 +47,7 @@ class Ambient:
         state = self._state
         for name in self._imports:
             state.guard_entry(f"sys.modules[{name!r}]", sys.modules, name, deep=False)
+        self._searches |= {f"{name}.{it}": None for name, it in self._members if _lacks(name, it)}
         for name in (*self._searches, *(it for it in self._imports if it not in sys.modules)):
             state.guard_value(f"the place of the module {name}", ("module", name), partial(_place_of, name))
         if tests := [it for it in self._subclass_tests.values() if it[1] not in it[0].__mro__]:
@@ -75,6 +79,13 @@ def _is_subclass(kind: type, base: type) -> bool | None:
         return issubclass(kind, base)
     except TypeError:  # A protocol with data members.
         return None
+
+
+def _lacks(name: str, member: str) -> bool:
+    """True if `from name import member` would look for a file, and has found none."""
+    package = sys.modules.get(name)
+    space = vars(package) if type(package) is ModuleType else {}
+    return "__path__" in space and member not in space and "__getattr__" not in space
 
 
 def _place_of(name: str) -> object:

@@ -27,7 +27,7 @@ from graphsafe.runtime.guards.torchscript import unseen_work
 from graphsafe.runtime.guards.watchlist import MISSING
 from graphsafe.runtime.operators import tensors_in
 from graphsafe.runtime.report import Fallback
-from graphsafe.runtime.source import called_from, is_users_frame, user_line
+from graphsafe.runtime.source import called_from, is_inside, is_users_frame, user_line
 from graphsafe.runtime.structure import constant
 from graphsafe.runtime.tracing import natives
 from graphsafe.runtime.tracing.ambient import Ambient
@@ -39,6 +39,7 @@ from graphsafe.runtime.tracing.launches import Args, Keywords, Launches
 from graphsafe.runtime.tracing.listener import Listener
 from graphsafe.runtime.tracing.natives import Deed
 from graphsafe.runtime.tracing.reads import Reads
+from graphsafe.runtime.tracing.refusals import CLONE_INSTEAD
 from graphsafe.runtime.tracing.schemas import schema_parts
 from graphsafe.runtime.tracing.warned import Warned, filters_now
 
@@ -73,8 +74,8 @@ class Calls(Launches):
         self.reads.finish()
         self.ambient.finish()
 
-    def on_import(self, frame: FrameType, name: str, level: int = 0, _: object = None) -> None:
-        self.ambient.imported("." * level + name, frame.f_globals.get("__package__"))
+    def on_import(self, frame: FrameType, name: str, level: int = 0, members: Any = None) -> None:
+        self.ambient.imported("." * level + name, frame.f_globals.get("__package__"), members or ())
 
     def unpacked(self, frame: FrameType, operands: Args) -> None:
         self.reads.on_operate(frame, ITERATE, *operands)
@@ -160,7 +161,8 @@ class Calls(Launches):
             r"^(builtins|_?io)\.(?=\w+$)|\.__(new|call)__$", "", re.sub(r"^(posix|nt)\.", "os.", name)
         )
         reason = f"it calls `{shown}`, which may read or change something that no guard can follow"
-        self._listener.effect(Fallback("H12", reason + called_from(frame), *user_line(frame), _OUTSIDE))
+        remedy = CLONE_INSTEAD if name.startswith("torch.Storage") and is_inside("copy") else _OUTSIDE
+        self._listener.effect(Fallback("H12", reason + called_from(frame), *user_line(frame), remedy))
 
     def guard_warning_filters(self) -> None:
         self.reads.state.guard_value("warnings.filters", "warnings.filters", filters_now)

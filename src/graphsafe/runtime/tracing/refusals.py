@@ -10,6 +10,8 @@ from graphsafe.runtime.guards.snapshot import MAX_BUFFER_BYTES
 from graphsafe.runtime.report import Fallback
 from graphsafe.runtime.source import called_from, is_inside, user_line
 
+CLONE_INSTEAD = "use the tensor's clone(), or detach() for an alias"
+
 
 def is_array(value: object) -> bool:
     return hasattr(type(value), "__array_interface__") or type(value) in (bytearray, memoryview)
@@ -43,7 +45,7 @@ def _hidden_state(value: Any, path: Path, frame: FrameType) -> Fallback:
 def lost_in_the_copy(name: str, frame: FrameType) -> Fallback:
     if is_inside("copy"):
         reason = "the `copy` module copies an argument by its storage, which is not the graph's"
-        return Fallback("H8", reason, *user_line(frame), "use the tensor's clone(), or detach() for an alias")
+        return Fallback("H8", reason, *user_line(frame), CLONE_INSTEAD)
     reason = f"it asks an argument for its `{name}`, which the graph's copy of it does not keep"
     return Fallback("H8", reason, *user_line(frame), "name the argument in static=")
 
