@@ -7,6 +7,7 @@ import torch
 
 from graphsafe.runtime.report import Fallback
 from graphsafe.runtime.source import Location
+from graphsafe.runtime.tape import Tape
 
 
 class Listener(Protocol):
@@ -33,3 +34,9 @@ class Listener(Protocol):
 
     def mute(self, muted: bool) -> None:
         """Importing, compiling or tuning begins or ends."""
+
+
+class Logger(Listener, Protocol):
+    """One that has a call's Python accounted for also logs its operators."""
+
+    tape: Tape
