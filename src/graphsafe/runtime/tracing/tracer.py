@@ -76,6 +76,8 @@ _ROLES = {
     ("torch._dynamo.eval_frame", "compile_wrapper"): _Role.FORWARDER,
     ("torch._dynamo.external_utils", "inner"): _Role.FORWARDER,
     ("functools", "__get__"): _Role.MACHINERY,  # Python 3.11 takes a lock in `cached_property`.
+    ("_weakrefset", "_remove"): _Role.MACHINERY,  # A weak container forgets an object that has died.
+    ("weakref", "remove"): _Role.MACHINERY,
     ("torch.cuda", "get_device_properties"): _Role.MACHINERY,
     ("collections", "namedtuple"): _Role.MACHINERY,
     ("inspect", "signature"): _Role.MACHINERY,
