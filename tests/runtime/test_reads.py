@@ -816,3 +816,13 @@ def test_modes_that_see_each_call_make_it_fall_back(device):
         settle(step, function, x)
     assert_same(outcomes(step), outcomes(function))
     assert [it.hazard for it in step.stats().fallbacks] == ["H14"] * 3
+
+
+def test_a_field_of_one_of_torchs_fixed_records_is_no_obstacle(device):
+    def function(x):
+        with torch.autocast(x.device.type, torch.bfloat16):  # On a GPU, this asks for the device's version.
+            return x * len(torch.ops.aten.neg.default._schema.arguments[0].name)
+
+    step = graphed(function, strict=True)
+    assert [step(torch.ones(1, device=device)).item() for _ in range(3)] == [4] * 3
+    assert replays(step) == 2

@@ -125,6 +125,8 @@ class Variant:
 
     def storage_changed(self, call: Call) -> bool:
         tensors = call.tensors
+        if not (self.storages or self._numbers or call.containers or call.generators):
+            return False
         for index, held in self.in_place.items():
             if tensors[index].data_ptr() != held.data_ptr():
                 return True

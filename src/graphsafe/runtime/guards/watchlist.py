@@ -181,7 +181,7 @@ class Watchlist:
         self._same_layouts = None
 
     def untouched(self) -> bool:
-        if not (self._parts.untouched() and self._cells.untouched()):
+        if not self._parts.untouched() or (self._cells.owners and not self._cells.untouched()):
             return False
         if (self._of_dicts.seen and not self._dicts.untouched()) or any(self._empty):
             return False

@@ -319,6 +319,8 @@ class Reads:
             return self._of_tensor
         if nature is Nature.FUNCTION and (name in _FUNCTION_PARTS or name == "__globals__"):
             return self._of_function
+        if type(found) is property and nature is Nature.FIXED and not getattr(found.fget, "__name__", ""):
+            return _nothing  # A field, as pybind11 shows one.
         if type(found) is property and type(getter := found.fget) not in (types.FunctionType, type(None)):
             return lambda frame, name, owner: self._calls.call(frame, getter, (owner,), {})
         is_data = type(found) in _DATA_IN_C and found.__objclass__ is not object

@@ -78,6 +78,7 @@ _ROLES = {
     ("functools", "__get__"): _Role.MACHINERY,  # Python 3.11 takes a lock in `cached_property`.
     ("_weakrefset", "_remove"): _Role.MACHINERY,  # A weak container forgets an object that has died.
     ("weakref", "remove"): _Role.MACHINERY,
+    ("weakref", "finalize.__call__"): _Role.MACHINERY,
     ("torch.cuda", "get_device_properties"): _Role.MACHINERY,
     ("collections", "namedtuple"): _Role.MACHINERY,
     ("inspect", "signature"): _Role.MACHINERY,
@@ -326,7 +327,7 @@ class Tracer:
 
 def _classify(frame: FrameType) -> _Role:
     module, code = frame.f_globals.get("__name__"), frame.f_code
-    if role := _ROLES.get((str(module), code.co_name)):
+    if role := _ROLES.get((str(module), code.co_name)) or _ROLES.get((str(module), code.co_qualname)):
         return role
     if module is None and code.co_filename.startswith(_TORCH_FOLDER):  # The compiler has written it.
         return _Role.MACHINERY
