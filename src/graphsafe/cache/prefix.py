@@ -153,6 +153,21 @@ class PrefixCache:
                     entry.cost = position - full * PAGE_TOKENS - len(before.tokens if before else ())
                     self._refresh(entry)
 
+    def discard(self, variant: Hashable, tokens: Sequence[int], start: int) -> set[int]:
+        """Drop all that is remembered of these tokens past the first `start`. Returns the pages that held it."""
+        entry, doomed = self._roots.get(variant), []
+        for at in range(0, len(tokens) + 1, PAGE_TOKENS):
+            if entry is None:
+                break
+            ends = range(max(at, start + 1), min(at + PAGE_TOKENS, len(tokens) + 1))
+            doomed += filter(None, (entry.checkpoints.get(tuple(tokens[at:end])) for end in ends))
+            entry = entry.next_pages.get(tuple(tokens[at : at + PAGE_TOKENS]))
+            doomed += [entry] if entry and at + PAGE_TOKENS > start else []
+        pages = {it.page for it in doomed}
+        for entry in reversed(doomed):
+            self._drop(entry)
+        return pages
+
     def forget(self) -> None:
         """Drop all that is remembered. Running sequences keep what they hold."""
         for root in self._roots.values():

@@ -36,6 +36,7 @@ SpeculativeJson = Annotated[
 @dataclass(frozen=True)
 class ModelOptions:
     model: Annotated[str, Option("--model", "-m", help="A hub name or a folder.")] = DEFAULT_MODEL
+    revision: Annotated[str | None, Option(help="A branch, tag or commit on the hub.")] = None
     device: Device = "auto"
     dtype: Dtype = "auto"
     graphs: Graphs = "full"

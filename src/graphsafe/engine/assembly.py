@@ -55,7 +55,7 @@ def assemble(arguments: Arguments) -> Assembled:
 
 def _assemble(arguments: Arguments, team: Leader | Follower | None) -> Assembled:
     settings = Settings(arguments, team.launch if team else None)
-    checkpoint, drafting = Checkpoint(arguments.model), settings.drafting
+    checkpoint, drafting = Checkpoint(arguments.model, arguments.revision), settings.drafting
     checkpoint.set_loops(settings.loops, shared_plane=settings.shared_plane)
     layers = settings.device_map.by_layer(checkpoint.config.num_hidden_layers) if settings.device_map else ()
     layout = Layout(settings.device, layers, settings.host_expert_layers, team.ranks if team else None)

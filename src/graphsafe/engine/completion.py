@@ -7,13 +7,15 @@ from collections.abc import Callable, Hashable
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from graphsafe.engine.detokenizer import Detokenizer
+from graphsafe.engine.detokenizer import Detokenizer, Span
 from graphsafe.engine.grammars import Guide
 from graphsafe.engine.outputs import CompletionOutput, Delta, Logprob, Logprobs
 from graphsafe.engine.params import SamplingParams
 from graphsafe.engine.plans import Exit, Looping, Sequence
 from graphsafe.engine.tokenizer import Tokenizer
 from graphsafe.errors import InputError
+
+_STREAMED: Logprobs = {}
 
 
 class Ranking(NamedTuple):
@@ -41,6 +43,7 @@ class Completion(Sequence):
         guide: Guide | None = None,
         scored_from: int = 1,
         looping: Looping | None = None,
+        opens_reply: bool = False,
     ) -> None:
         guided = bool(guide or params.logits_processors)
         super().__init__(list(prompt_ids), max_length, variant, branch_points, guided, looping)
@@ -53,7 +56,8 @@ class Completion(Sequence):
         if params.prompt_logprobs is not None and index == 0:
             self.prompt_logprobs = [None] * scored_from
         self.logprobs: list[Logprobs] | None = None if params.logprobs is None else []
-        self._tokenizer = tokenizer
+        self.stop_span: Span | None = None  # If set before it starts, stop strings count only there.
+        self._tokenizer, self._opens_reply, self._streamed_end = tokenizer, opens_reply, False
         self._stop_tokens = frozenset(params.stop_token_ids or ())
         ignores_ends = params.ignore_eos and not guide  # A grammar has no way to go on past one.
         self._end_tokens = self._stop_tokens if ignores_ends else self._stop_tokens | end_tokens
@@ -82,6 +86,10 @@ class Completion(Sequence):
 
     def fail(self, error: Exception) -> None:
         self.error, self.finish_reason = error, "error"
+
+    def end_unsampled(self, cause: str) -> None:
+        """Its logits gave no token. That ends it alone, and what it computed is not to be trusted."""
+        self.finish_reason, self.stop_reason, self.cacheable = "error", cause, False
 
     def add_token(self, token: int, ranking: Ranking | None, left: Exit | None = None) -> None:
         if self.logprobs is not None and ranking is not None:
@@ -127,17 +135,23 @@ class Completion(Sequence):
         if self.error:
             raise self.error
         first, end = self._streamed_tokens, len(self.token_ids)
-        if first == end:
+        if first == end and (self._streamed_end or self.finish_reason != "error"):
             return None
         text, final = "", self.finish_reason is not None
         if detokenizer := self._read_text(final=final):
-            text = detokenizer.text[self._streamed_text : None if final else detokenizer.safe_length()]
+            text = (detokenizer.text if final else detokenizer.safe_text)[self._streamed_text :]
         delta = Delta(text)
         delta.completion, delta.finish_reason = self.index, self.finish_reason
         delta.token_ids = self.token_ids[first:]
         delta.logprobs = None if self.logprobs is None else self.logprobs[first - self.prompt_length :]
         delta.exit_depths = self._exit_depths(first)
-        self._streamed_text, self._streamed_tokens = self._streamed_text + len(text), end
+        self._streamed_text, self._streamed_tokens, self._streamed_end = (
+            self._streamed_text + len(text),
+            end,
+            final,
+        )
+        if self.logprobs:  # A stream has no other use for them, and they are large.
+            self.logprobs[first - self.prompt_length :] = [_STREAMED] * (end - first)
         return delta
 
     def scored_logprob(self) -> float:
@@ -173,7 +187,13 @@ class Completion(Sequence):
     def _detokenizer(self) -> Detokenizer | None:
         if self._tokenizer is None:
             return None
-        return Detokenizer(self._tokenizer, self.token_ids[: self.prompt_length], self.params)
+        return Detokenizer(
+            self._tokenizer,
+            self.token_ids[: self.prompt_length],
+            self.params,
+            opens_reply=self._opens_reply,
+            stop_span=self.stop_span,
+        )
 
     def _read_text(self, *, final: bool) -> Detokenizer | None:
         """Text is made only when somebody needs it, which keeps it off the path of most steps."""

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from graphsafe.engine.outputs import CompletionOutput
 from graphsafe.engine.params import MAX_COMPLETIONS, MAX_TOP_TOKENS, Constraint, SamplingParams
-from graphsafe.engine.prompts import Prompt, chat_options, read_continuation
-from graphsafe.errors import InputError, TooLongError, brief, require_integer
+from graphsafe.engine.prompts import Prompt, chat_options, read_continuation, salt_of
+from graphsafe.errors import EngineError, InputError, TooLongError, brief, require_integer
 
 if TYPE_CHECKING:
     from graphsafe.engine.completion import Completion
@@ -40,7 +40,9 @@ class Scope:
     _unfinished: int = 0
 
     def context(self, prompt: object) -> Context:
-        return Context(self, tuple(self.reception.read(prompt).token_ids), chat_options(prompt))
+        read, salt = self.reception.read(prompt), salt_of(prompt)
+        scope = self if salt is None else replace(self, reception=self.reception.partitioned(salt))
+        return Context(scope, tuple(read.token_ids), chat_options(prompt), _opens_reply=read.opens_reply)
 
     async def finish(self, completions: list[Completion]) -> None:
         if self.max_fan_out is not None and self._unfinished + len(completions) > self.max_fan_out:
@@ -50,6 +52,9 @@ class Scope:
             await self.driver.finish(completions)
         finally:
             self._unfinished -= len(completions)
+        for completion in completions:  # A program would take the text so far for an answer.
+            if completion.finish_reason == "error":
+                raise EngineError(str(completion.stop_reason))
 
 
 @dataclass(frozen=True, repr=False)
@@ -62,6 +67,7 @@ class Context:
     _forks: tuple[int, ...] = field(default=(), compare=False)  # Where its ancestors' last tokens are.
     # A structured output that was cut short, and where it began.
     _unfinished: tuple[Constraint, int] | None = field(default=None, compare=False)
+    _opens_reply: bool = field(default=False, compare=False)
 
     def __len__(self) -> int:
         return len(self._tokens)
@@ -90,7 +96,9 @@ class Context:
 
     def decode(self, token_ids: Iterable[int]) -> str:
         """The text that these tokens would add to this context."""
-        return self._scope.reception.text_after(self._tokens, self._read(list(token_ids)))
+        return self._scope.reception.text_after(
+            self._tokens, self._read(list(token_ids)), opens_reply=self._opens_reply
+        )
 
     def new(self, prompt: Any) -> Context:
         """An unrelated context on the same model."""
@@ -98,7 +106,10 @@ class Context:
 
     def extend(self, text_or_token_ids: str | Sequence[int]) -> Context:
         """Text is tokenized by itself, so this context stays a prefix of the result."""
-        more = self._read(text_or_token_ids)
+        return self._extended(text_or_token_ids)
+
+    def _extended(self, continuation: object) -> Context:
+        more = self._read(continuation)
         if len(more) > self.room:
             raise TooLongError(
                 f"the context is too long: {len(self):,} tokens and at least {len(more):,} more exceed "
@@ -113,11 +124,12 @@ class Context:
             raise InputError(f"ask takes a string, not {brief(text)}")
         tokenizer, ended = self._scope.reception.tokenizer, replace(self, _unfinished=None)
         if self._chat is None or tokenizer is None:
-            return ended.extend(f"\n\n{text}\n")
-        turn = tokenizer.render_next_turn(text, self._chat)
-        if self._tokens[-1] in self.end_tokens:
-            turn = turn.removeprefix(tokenizer.decode(self._tokens[-1:]))
-        return ended.extend(turn)
+            paragraph = f"\n\n{text}\n"
+            return ended._extended(tokenizer.as_plain_text(paragraph) if tokenizer else paragraph)
+        written = tokenizer.decode(self._tokens[-1:]) if self._tokens[-1] in self.end_tokens else ""
+        return replace(
+            ended._extended(tokenizer.render_next_turn(text, self._chat, after=written)), _opens_reply=True
+        )
 
     async def generate(self, params: SamplingParams | None = None) -> list[Branch]:
         """`params.n` branches."""
@@ -168,5 +180,5 @@ class Context:
         return Context(self._scope, (*self._tokens, *more), self._chat, forks, unfinished)
 
     def _start(self, params: SamplingParams, **options: Any) -> list[Completion]:
-        prompt = Prompt(None, self.token_ids)
+        prompt = Prompt(None, self.token_ids, self._opens_reply)
         return self._scope.reception.start(prompt, params, branch_points=self._forks, **options).completions

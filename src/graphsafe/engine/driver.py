@@ -20,6 +20,7 @@ from graphsafe.engine.outputs import Delta
 from graphsafe.errors import EngineError, InputError, first_line
 
 _LONGEST_SILENCE_STEPS = 32  # Of a stream, when the device leaves the host no time to spare.
+_MOST_UNREAD_TOKENS = 1024  # Of a stream. Past this it is paused, until its reader has caught up.
 
 Streamed = tuple[Completion, Delta]
 _News = tuple[Completion, Delta | Exception | None]  # None says only that it has ended.
@@ -64,7 +65,7 @@ class Driver:
                 pass
 
     def stream(self, completions: list[Completion]) -> AsyncGenerator[list[Streamed], None]:
-        """Yields all that has come since it was last asked, so a slow reader holds up nobody."""
+        """Yields all that has come since it was last asked, so a slow reader holds up nobody but itself."""
         return self._follow(completions, streamed=True)
 
     def fail_all(self, error: Exception) -> None:
@@ -83,10 +84,7 @@ class Driver:
     async def _follow(
         self, completions: list[Completion], *, streamed: bool
     ) -> AsyncGenerator[list[Streamed], None]:
-        listener, event_loop = _Listener(len(completions), streamed=streamed), asyncio.get_running_loop()
-        if (pump := self._pumps.get(event_loop)) is None:
-            pump = self._pumps[event_loop] = _Pump(self)
-            event_loop.call_soon(self._turn, pump)  # Later, so that tasks that start together share a step.
+        listener, pump = _Listener(completions, streamed=streamed), self._running_pump()
         try:
             for completion in completions:
                 completion.changes, pump.listeners[completion] = pump.changed, listener
@@ -96,15 +94,31 @@ class Driver:
                 listener.woken.clear()
                 if listener.error:
                     raise listener.error
-                deltas, listener.deltas = listener.deltas, []
+                deltas, listener.deltas, listener.unread = listener.deltas, [], 0
+                if listener.paused:
+                    listener.paused = False
+                    self.loop.pause(completions, False)
+                    self._running_pump()
                 yield deltas
         finally:
             pump.drop(completions)
+            if not pump.running:  # It has yet to hear that these have gone.
+                self._running_pump()
+
+    def _running_pump(self) -> _Pump:
+        event_loop = asyncio.get_running_loop()
+        pump = self._pumps[event_loop] = self._pumps.get(event_loop) or _Pump(self)
+        if not pump.running:
+            pump.running = True
+            event_loop.call_soon(self._turn, pump)  # Later, so that tasks that start together share a step.
+        return pump
 
     def _turn(self, pump: _Pump) -> None:
         event_loop = asyncio.get_running_loop()
         if not pump.listeners:
             del self._pumps[event_loop]
+        elif all(it.paused for it in pump.listeners.values()):
+            pump.running = False
         elif self.thread:
             step = event_loop.run_in_executor(self.thread, pump.work)
             step.add_done_callback(lambda _: pump.deliver(step.result()))
@@ -119,8 +133,10 @@ class Driver:
 class _Listener:
     """What one caller waits for."""
 
-    def __init__(self, unfinished: int, *, streamed: bool) -> None:
-        self.unfinished, self.streamed, self.woken = unfinished, streamed, asyncio.Event()
+    def __init__(self, completions: list[Completion], *, streamed: bool) -> None:
+        self.completions, self.unfinished = completions, len(completions)
+        self.streamed, self.woken = streamed, asyncio.Event()
+        self.unread, self.paused = 0, False  # The tokens in `deltas`, and whether they are too many.
         self.deltas: list[Streamed] = []
         self.error: Exception | None = None
 
@@ -130,6 +146,7 @@ class _Pump:
 
     def __init__(self, driver: Driver) -> None:
         self._driver, self._threaded = driver, driver.thread is not None
+        self.running = False
         self.listeners: dict[Completion, _Listener] = {}
         self.changed: dict[Completion, None] = {}  # The step loop adds to it, whoever drives that.
         self._untold: OrderedDict[Completion, None] = OrderedDict()  # Streams, the longest silent first.
@@ -157,6 +174,10 @@ class _Pump:
                 continue
             if isinstance(news, Delta):
                 listener.deltas.append((completion, news))
+                listener.unread += len(news.token_ids)
+                if listener.unread > _MOST_UNREAD_TOKENS + len(listener.completions) and not listener.paused:
+                    listener.paused = True
+                    self._driver.loop.pause(listener.completions, True)
             elif news is not None:
                 listener.error = listener.error or news
             if not isinstance(news, Delta) or news.finish_reason:

@@ -16,6 +16,7 @@ from graphsafe.engine.plans import Row
 from graphsafe.errors import InputError, brief
 
 _PATIENCE_SECONDS = 0.0007  # The longest that the steps wait for masks that workers are making.
+_FORCED = 1e20  # A processor may force a token by infinity, which from the model would be an error.
 
 
 class Ready(NamedTuple):
@@ -76,4 +77,4 @@ def _processed(completion: Completion, logits: Tensor) -> Tensor:
             found = f"shape {list(result.shape)}" if isinstance(result, Tensor) else brief(result)
             raise InputError(f"a logits processor must return a tensor of {len(logits)} logits, not {found}")
         scores = result.to(logits)
-    return scores
+    return scores.clamp(max=_FORCED)

@@ -11,9 +11,13 @@ from graphsafe.engine.completion import Completion, Ranking
 from graphsafe.engine.plans import Exit, Row
 from graphsafe.engine.speculation import Speculator
 from graphsafe.kernels.loops import EXITED
-from graphsafe.kernels.plan import NO_TOKEN
+from graphsafe.kernels.plan import ALL_BANNED, NO_TOKEN, NOT_FINITE
 
 Ranked = tuple[Tensor, Tensor]
+_CAUSES = {
+    NOT_FINITE: "the model's logits hold NaN or infinity",
+    ALL_BANNED: "every token is banned, by a mask, a logits processor or logit_bias",
+}
 
 
 class Mark(Protocol):
@@ -61,7 +65,10 @@ class Launched:
                 if speculator and row.tentative:
                     speculator.observe(owner, most - 1, count - 1)
             for index in range(first, first + count):
-                owner.add_token(tokens[index], rankings[index] if rankings else None, row.exit)
+                if tokens[index] < 0:
+                    owner.end_unsampled(_CAUSES[tokens[index]])
+                else:
+                    owner.add_token(tokens[index], rankings[index] if rankings else None, row.exit)
                 delivered.append(owner)
                 if owner.finish_reason is not None:
                     break

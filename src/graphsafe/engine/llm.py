@@ -18,7 +18,7 @@ from graphsafe.engine.driver import Driver
 from graphsafe.engine.grammars import Grammars
 from graphsafe.engine.loop import Loop
 from graphsafe.engine.outputs import Delta, EngineStats, RequestOutput
-from graphsafe.engine.params import SamplingParams
+from graphsafe.engine.params import NO_SEED, SamplingParams
 from graphsafe.engine.progress import progress_bar
 from graphsafe.engine.prompts import as_batch, template_options
 from graphsafe.engine.requests import Reception, Request
@@ -37,6 +37,7 @@ class LLM:
         self,
         model: str | os.PathLike[str],
         *,
+        revision: str | None = None,
         device: str | torch.device = "auto",
         dtype: str | torch.dtype = "auto",
         graphs: str = "full",
@@ -57,9 +58,10 @@ class LLM:
         tensor_parallel_size: int = 1,
         deterministic: bool = False,
     ) -> None:
-        seeds = random.Random(None if seed is None else require_integer("seed", seed, -(2**63)))
+        seeds = random.Random(None if seed in (None, NO_SEED) else require_integer("seed", seed, -(2**63)))
         arguments = Arguments(
             model=model,
+            revision=revision,
             device=device,
             dtype=dtype,
             graphs=graphs,
@@ -107,12 +109,13 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
+        tools: Sequence[Any] | None = None,
         chat_template: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answer one conversation, or a list of them."""
         several = isinstance(messages, (list, tuple)) and messages and isinstance(messages[0], (list, tuple))
-        options = {"chat_template": chat_template, **template_options(chat_template_kwargs)}
+        options = {"chat_template": chat_template, "tools": tools, **template_options(chat_template_kwargs)}
         prompts = [
             {"messages": it, "chat_template_kwargs": options} for it in (messages if several else [messages])
         ]
@@ -164,9 +167,9 @@ class LLM:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def _scope(self, max_fan_out: int | None = None) -> Scope:
+    def _scope(self) -> Scope:
         self._driver.require_open()
-        return Scope(self._reception, self._driver, max_fan_out)
+        return Scope(self._reception, self._driver)
 
     def _results(
         self, prompts: Any, params: Params, *, use_tqdm: bool

@@ -45,6 +45,8 @@ class Loop:
         # Callers queue these instead of taking the lock: a stream may be collected in the middle of a step.
         self._arrived: deque[Completion] = deque()
         self._cancelled: deque[Completion] = deque()
+        self._pauses: deque[tuple[Completion, bool]] = deque()
+        self._paused: set[Completion] = set()
 
     @property
     def generated_tokens(self) -> int:
@@ -56,6 +58,10 @@ class Loop:
     def cancel(self, completions: Iterable[Completion]) -> None:
         """Their pages are free before anything can next ask for them or count them."""
         self._cancelled.extend(completion for completion in completions if completion.finish_reason is None)
+
+    def pause(self, completions: Iterable[Completion], paused: bool) -> None:
+        """A paused one holds nothing on the device. It goes on as a preempted one does."""
+        self._pauses.extend((completion, paused) for completion in completions)
 
     @property
     def awaits_device(self) -> bool:
@@ -142,6 +148,15 @@ class Loop:
                 self._unfinished[completion] = None
                 self._scheduler.add(completion)
             self._arrived.popleft()
+        while self._pauses:
+            completion, paused = self._pauses[0]
+            if completion.finish_reason is None and paused:
+                self._paused.add(completion)
+                self._scheduler.remove(completion)
+            elif completion.finish_reason is None and completion in self._paused:
+                self._scheduler.add(completion)
+                self._paused.remove(completion)
+            self._pauses.popleft()
         while self._cancelled:
             completion = self._cancelled[0]
             completion.finish_reason = completion.finish_reason or "abort"
@@ -187,6 +202,7 @@ class Loop:
     def _retire(self, completion: Completion) -> None:
         self._scheduler.remove(completion)
         self._unfinished.pop(completion, None)
+        self._paused.discard(completion)
 
     def _keep_pinned_buffers(self, error: BaseException) -> None:
         """Unread results hold some, and the frames of the error's traceback hold the rest."""
@@ -206,4 +222,6 @@ class Loop:
         self._unfinished = {
             completion: None for completion in self._unfinished if completion.finish_reason is None
         }
-        self._scheduler.start_over(list(self._unfinished))
+        self._scheduler.start_over([it for it in self._unfinished if it not in self._paused])
+        for completion in self._paused:
+            completion.unread = 0

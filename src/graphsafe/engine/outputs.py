@@ -27,8 +27,8 @@ class CompletionOutput:
     token_ids: list[int]
     logprobs: list[Logprobs] | None
     cumulative_logprob: float | None
-    finish_reason: str | None  # "stop" or "length".
-    stop_reason: str | int | None  # The stop string or stop token that ended it, if one did.
+    finish_reason: str | None  # "stop", "length", or "error" if its logits gave no token.
+    stop_reason: str | int | None  # The stop string or stop token that ended it, or the error's cause.
     exit_depths: list[int] | None  # From a looped model: the loops that led to each token.
 
 

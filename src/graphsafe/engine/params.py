@@ -23,6 +23,7 @@ MAX_TOP_TOKENS = 1024
 MAX_COMPLETIONS = 4096
 MAX_GRAMMAR_CHARACTERS = 1 << 20
 GREEDY_BELOW = 1e-5
+NO_SEED = -1  # As in vLLM and llama.cpp.
 # What an unset option means when the checkpoint does not set it either.
 NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
 
@@ -125,6 +126,7 @@ class SamplingParams:
         ):
             if (count := getattr(self, name)) is not None:
                 setattr(self, name, require_integer(name, count, least, most))
+        self.seed = None if self.seed == NO_SEED else self.seed
         if self.exit_threshold is not None:
             self.exit_threshold = require_number("exit_threshold", self.exit_threshold, 0, 1e6)
         for name in ("ignore_eos", "skip_special_tokens", "include_stop_str_in_output"):

@@ -35,6 +35,7 @@ class Sequence:
     guided: bool = False  # The host has a say between its forward pass and its sampling.
     looping: Looping | None = None
 
+    cacheable: bool = True  # False once its state may hold NaN.
     given: int = 0  # The tokens that it had when it got its slot.
     computed: int = 0  # Tokens whose state exists once the launched steps have run.
     drafted: int = 0  # Those of them that a draft model has seen too.

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
+from graphsafe.engine.tokenizer import Draft, Tokenizer
 from graphsafe.errors import InputError, TooLongError, brief
-
-if TYPE_CHECKING:
-    from graphsafe.engine.tokenizer import Tokenizer
 
 PROMPT_FIELDS = ("prompt", "prompt_token_ids", "messages")
 _FORMS = 'a string, {"prompt_token_ids": [...]} or {"messages": [...]}'
@@ -18,6 +16,7 @@ _FORMS = 'a string, {"prompt_token_ids": [...]} or {"messages": [...]}'
 class Prompt(NamedTuple):
     text: str | None
     token_ids: list[int]
+    opens_reply: bool = False  # It ends where a reply begins, whose text has no space before it.
 
 
 def is_conversation(value: object) -> bool:
@@ -50,7 +49,7 @@ def template_options(options: object) -> Mapping[str, Any]:
 
 def read_prompt(prompt: object, tokenizer: Tokenizer | None, vocab_size: int, max_length: int) -> Prompt:
     fields = _fields(prompt)
-    text = fields.get("prompt")
+    text, opens_reply = fields.get("prompt"), False
     if "prompt_token_ids" in fields:
         ids = fields["prompt_token_ids"]
         ids = ids.tolist() if hasattr(ids, "tolist") else ids
@@ -58,23 +57,25 @@ def read_prompt(prompt: object, tokenizer: Tokenizer | None, vocab_size: int, ma
             raise InputError(f"prompt_token_ids must be a list of integers, not {brief(ids)}")
     elif tokenizer is None:
         raise InputError('this model has no tokenizer, so its prompts must be {"prompt_token_ids": [...]}')
-    else:
-        if templated := "messages" in fields:
-            text = tokenizer.render_chat(
-                fields["messages"], template_options(fields.get("chat_template_kwargs"))
-            )
-        if not isinstance(text, str):
-            raise InputError(f"a prompt's text must be a string, not {brief(text)}")
+    elif "messages" in fields:
+        options = dict(template_options(fields.get("chat_template_kwargs")))
         # A template writes its own start token.
-        ids = tokenizer.encode(text, max_length, add_special_tokens=not templated) if text else []
+        special = options.pop("add_special_tokens", False)
+        draft = tokenizer.render_chat(fields["messages"], options)
+        text, ids = draft.text, tokenizer.encode(draft, max_length, add_special_tokens=special)
+        opens_reply = options.get("add_generation_prompt", not options.get("continue_final_message"))
+    elif isinstance(text, str):
+        ids = tokenizer.encode(text, max_length, add_special_tokens=True) if text else []
+    else:
+        raise InputError(f"a prompt's text must be a string, not {brief(text)}")
     if not ids:
         raise InputError("the prompt is empty")
     require_length(len(ids), max_length, cut=bool(text))
-    return Prompt(text, checked_ids(ids, vocab_size))
+    return Prompt(text, checked_ids(ids, vocab_size), bool(opens_reply))
 
 
 def read_continuation(more: Any, tokenizer: Tokenizer | None, vocab_size: int, max_length: int) -> list[int]:
-    if isinstance(more, str):
+    if isinstance(more, (str, Draft)):
         if tokenizer is None:
             raise InputError("this model has no tokenizer, so it takes token ids and not text")
         return checked_ids(tokenizer.encode_continuation(more, max_length), vocab_size)
@@ -88,6 +89,13 @@ def chat_options(prompt: object) -> Mapping[str, Any] | None:
     """For the template, if the prompt is a conversation."""
     fields = _fields(prompt)
     return dict(template_options(fields.get("chat_template_kwargs"))) if "messages" in fields else None
+
+
+def salt_of(prompt: object) -> str | None:
+    salt = prompt.get("cache_salt") if isinstance(prompt, Mapping) else None
+    if salt is not None and not isinstance(salt, str):
+        raise InputError(f"cache_salt must be a string, not {brief(salt)}", field="cache_salt")
+    return salt
 
 
 def require_length(length: int, max_length: int, *, cut: bool = False) -> None:
@@ -121,7 +129,9 @@ def _fields(prompt: object) -> Mapping[str, Any]:
         return {"prompt_token_ids": prompt}
     if not isinstance(prompt, Mapping) or not any(name in prompt for name in PROMPT_FIELDS):
         raise InputError(f"a prompt must be {_FORMS}, not {brief(prompt)}")
-    if unknown := [name for name in prompt if name not in (*PROMPT_FIELDS, "chat_template_kwargs")]:
+    if unknown := [
+        name for name in prompt if name not in (*PROMPT_FIELDS, "chat_template_kwargs", "cache_salt")
+    ]:
         raise InputError(f"a prompt has the unknown field {brief(unknown[0])}; it must be {_FORMS}")
     if "messages" in prompt and ("prompt" in prompt or "prompt_token_ids" in prompt):
         raise InputError("a prompt has both messages and text or token ids; give one of them")

@@ -16,9 +16,9 @@ from graphsafe.engine.detokenizer import Detokenizer
 from graphsafe.engine.grammars import Grammar, Grammars, Guide
 from graphsafe.engine.outputs import RequestOutput
 from graphsafe.engine.params import SamplingParams, resolve
-from graphsafe.engine.prompts import Prompt, read_prompt, require_length
+from graphsafe.engine.prompts import Prompt, read_prompt, require_length, salt_of
 from graphsafe.engine.tokenizer import Tokenizer
-from graphsafe.errors import InputError, PromptError, blaming
+from graphsafe.errors import InputError, PromptError
 
 if TYPE_CHECKING:
     from graphsafe.cache.state import Variants
@@ -31,7 +31,9 @@ class Request(NamedTuple):
     def output(self) -> RequestOutput:
         outputs = [completion.output() for completion in self.completions]
         first = self.completions[0]
-        return RequestOutput(*self.prompt, first.prompt_logprobs, outputs, first.reused or 0)
+        return RequestOutput(
+            self.prompt.text, self.prompt.token_ids, first.prompt_logprobs, outputs, first.reused or 0
+        )
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,13 @@ class Reception:
     grammars: Grammars
     variants: Variants
     depths: Depths | None  # If the model is looped.
+    partition: bytes = b""  # Of the prefix cache. Requests in different ones share nothing.
+
+    def partitioned(self, *salts: object) -> Reception:
+        """For requests that may share cached prefixes only with those that have the same salts."""
+        if all(it is None for it in salts):
+            return self
+        return replace(self, partition=hashlib.blake2b(self.partition + ascii(salts).encode()).digest())
 
     def accept_all(self, prompts: list[Any], params: Any) -> list[Request]:
         each = params if isinstance(params, (list, tuple)) else [params] * len(prompts)
@@ -63,7 +72,7 @@ class Reception:
 
     def accept(self, raw_prompt: object, given: SamplingParams | None) -> Request:
         params = self.resolve(given)
-        return self.start(self.read(raw_prompt), params)
+        return self.partitioned(salt_of(raw_prompt)).start(self.read(raw_prompt), params)
 
     def resolve(self, given: SamplingParams | None) -> SamplingParams:
         defaults = self.defaults.sampling
@@ -79,13 +88,16 @@ class Reception:
         return params
 
     def read(self, raw_prompt: object) -> Prompt:
-        with blaming("prompt"):
+        try:
             return read_prompt(raw_prompt, self.tokenizer, self.vocab_size, self.max_length)
+        except InputError as error:
+            error.field = error.field or "prompt"
+            raise
 
-    def text_after(self, prompt_ids: Sequence[int], more: list[int]) -> str:
+    def text_after(self, prompt_ids: Sequence[int], more: list[int], *, opens_reply: bool) -> str:
         if self.tokenizer is None:
             return ""
-        detokenizer = Detokenizer(self.tokenizer, prompt_ids, SamplingParams())
+        detokenizer = Detokenizer(self.tokenizer, prompt_ids, SamplingParams(), opens_reply=opens_reply)
         detokenizer.advance([*prompt_ids, *more], len(prompt_ids) + len(more), final=True)
         return detokenizer.text
 
@@ -106,7 +118,7 @@ class Reception:
             grammar = self.grammars.compile(constraint)
         seed = self.seeds.getrandbits(64) if params.seed is None else _hashed(params.seed, prompt.token_ids)
         looping = self.depths.looping(params, length) if self.depths else None
-        variant = self.variants.of(length), looping and (looping.most, looping.seed)
+        variant = self.partition, self.variants.of(length), looping and (looping.most, looping.seed)
         completions = [
             Completion(
                 prompt.token_ids,
@@ -120,6 +132,7 @@ class Reception:
                 branch_points=branch_points,
                 guide=Guide(grammar, length) if grammar else None,
                 scored_from=scored_from,
+                opens_reply=prompt.opens_reply and not grammar,  # A grammar counts that space.
                 looping=looping and replace(looping, exits=[]),
             )
             for index in range(params.n)

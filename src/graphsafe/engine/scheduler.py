@@ -55,6 +55,8 @@ class Scheduler(Generic[AnySequence]):
         elif sequence in self.waiting:
             del self.waiting[sequence]
             self._sharing.end(sequence)
+        if not sequence.cacheable:
+            self._sharing.distrust(sequence, self.running)
 
     def plan(self) -> Plan[AnySequence]:
         """Its copies must be made even if it has no rows."""
@@ -102,7 +104,7 @@ class Scheduler(Generic[AnySequence]):
             if plan.tokens == self._step_tokens or self.cache.cost(match, needed) > room:
                 return
             self._start(sequence, match, plan)
-            if self._shares:
+            if self._shares and sequence.cacheable:
                 self._sharing.begin(sequence, match, line[place : place + _LOOK_AHEAD])
             self._add_row(sequence, len(sequence.token_ids), plan)
 

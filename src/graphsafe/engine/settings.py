@@ -26,6 +26,7 @@ class Arguments:
     """As they were given."""
 
     model: str | os.PathLike[str]
+    revision: str | None
     device: str | torch.device
     dtype: str | torch.dtype
     graphs: str

@@ -90,7 +90,7 @@ class Sharing:
         """Give the cache what a sequence leaves behind. Returns whether that includes its slot."""
         self._followers.pop(sequence, None)
         self._prompts.pop(sequence, None)
-        if sequence.computed < _WORTH_SHARING:
+        if sequence.computed < _WORTH_SHARING or not sequence.cacheable:
             return False
         known = len(sequence.token_ids)  # One less than it has computed, if it is cancelled in mid-step.
         keeps_slot = self._recurrent and sequence.computed <= known
@@ -99,6 +99,14 @@ class Sharing:
         else:
             self._record(sequence, {min(sequence.computed, known - 1): 0})
         return keeps_slot
+
+    def distrust(self, failed: Sequence, running: Iterable[Sequence]) -> None:
+        """Take back what this one gave the cache. Those that share that must not give it again."""
+        pages = self._cache.discard(failed.variant, failed.token_ids, failed.reused or 0)
+        for sequence in running:
+            if not pages.isdisjoint(sequence.pages):
+                sequence.cacheable = False
+                self._prompts.pop(sequence, None)
 
     def _add_stop(self, prompt: _Prompt, point: int, start: int) -> None:
         """A recurrent model pays a step and a slot for each, so it keeps them apart."""

@@ -3,24 +3,51 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from transformers import AutoTokenizer
 
-from graphsafe.errors import CheckpointError, InputError, brief, first_line
+from graphsafe.engine.conversations import fitted, read_tools, read_turns
+from graphsafe.engine.markup import Escapes, Markup
+from graphsafe.engine.template_rules import TemplateRules
+from graphsafe.errors import CheckpointError, InputError, TooLongError, first_line
 
 _FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-_CHARACTERS_PER_TOKEN = 8
+# Tokenizing takes a hundred times the text's size in memory, so no text may be longer than either allows.
+_MAX_BYTES_PER_TOKEN, _ALWAYS_ALLOWED_BYTES = 12, 1 << 20
+_USUAL_BYTES_PER_TOKEN, _CHUNK_CHARACTERS = 8, 1 << 15
 _ANCHOR = "\n"
 _ANSWER = "graphsafe-answer-goes-here"
 _CUT_TOKENS = 64  # More than cutting a text in two can add to the first part.
+
+
+class Draft(NamedTuple):
+    """Text in which placeholders stand for whatever only looks like a control token."""
+
+    with_placeholders: str
+    escapes: Escapes
+
+    @property
+    def text(self) -> str:
+        return self.escapes.restore(self.with_placeholders)
 
 
 class Tokenizer:
     def __init__(self, backend: Any) -> None:
         self.backend = backend
         self._pieces: dict[int, str] = {}
+        self._template = lru_cache(8)(partial(_study, backend))
+
+    @cached_property
+    def special(self) -> dict[int, str]:
+        return {token: it.content for token, it in self.backend.added_tokens_decoder.items() if it.special}
+
+    @cached_property
+    def word(self) -> list[int]:
+        """Tokens to decode others behind, so that a space at their start is kept."""
+        return self.backend.encode("a", add_special_tokens=False)
 
     @staticmethod
     def load(folder: Path, config: Any) -> Tokenizer | None:
@@ -31,25 +58,40 @@ class Tokenizer:
         except Exception as error:  # Its parsers raise many types, plain Exception among them.
             raise CheckpointError(f"cannot load the tokenizer in {folder}: {first_line(error)}") from None
 
-    def encode(self, text: str, limit: int, *, add_special_tokens: bool) -> list[int]:
+    def encode(self, text: str | Draft, limit: int, *, add_special_tokens: bool) -> list[int]:
         """The text's tokens. Of a text far past `limit`, only enough of them to show that it is."""
-        size = _CHARACTERS_PER_TOKEN * (limit + _CUT_TOKENS)
-        while True:
-            part = text[:size]
-            try:
-                part.encode()
-            except UnicodeEncodeError as error:
-                raise InputError(f"the text is not valid Unicode at character {error.start}") from None
-            ids = self.backend.encode(part, add_special_tokens=add_special_tokens, verbose=False)
-            if size >= len(text) or len(ids) > limit + _CUT_TOKENS:
-                return ids
-            size *= 4
+        shown = text.text if isinstance(text, Draft) else text
+        try:
+            size = len(shown.encode())
+        except UnicodeEncodeError as error:
+            raise InputError(f"the text is not valid Unicode at character {error.start}") from None
+        if size > min(_USUAL_BYTES_PER_TOKEN * (limit + _CUT_TOKENS), _ALWAYS_ALLOWED_BYTES):
+            most, start = max(_MAX_BYTES_PER_TOKEN * limit, _ALWAYS_ALLOWED_BYTES), list[int]()
+            if size > most:
+                raise TooLongError(
+                    f"the prompt is too long: it has {size:,} bytes, and {most:,} is the most for {limit:,} tokens"
+                )
+            for cuts, at in enumerate(range(0, len(shown), _CHUNK_CHARACTERS), 1):
+                start += self._encode(shown[at : at + _CHUNK_CHARACTERS], False)
+                if len(start) > limit + cuts * _CUT_TOKENS:
+                    return start
+        if not (isinstance(text, Draft) and text.escapes.needed):
+            return self._encode(shown, add_special_tokens)
+        markup = text.escapes.markup
+        ids = markup.encode(text.escapes.restore(markup.with_secret_names(text.with_placeholders)))
+        if not add_special_tokens:
+            return ids
+        around = self._encode("a", True)
+        at = around.index(self.word[0])
+        return [*around[:at], *ids, *around[at + len(self.word) :]]
 
-    def encode_continuation(self, text: str, limit: int) -> list[int]:
+    def encode_continuation(self, text: str | Draft, limit: int) -> list[int]:
         """Without the space that some tokenizers put at the start of a text."""
         ids, anchor = (self.encode(it, limit, add_special_tokens=False) for it in (text, _ANCHOR))
-        if len(ids) <= limit and self.decode(anchor + ids) != self.decode(anchor) + text:
-            joined = self.encode(_ANCHOR + text, limit, add_special_tokens=False)
+        shown = text.text if isinstance(text, Draft) else text
+        if len(ids) <= limit and self.decode(anchor + ids) != self.decode(anchor) + shown:
+            longer = _ANCHOR + text if isinstance(text, str) else Draft(_ANCHOR + text[0], text.escapes)
+            joined = self.encode(longer, limit, add_special_tokens=False)
             if joined[: len(anchor)] == anchor:
                 return joined[len(anchor) :]
         return ids
@@ -62,38 +104,60 @@ class Tokenizer:
     def decode(self, ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
         return self.backend.decode(ids, skip_special_tokens, clean_up_tokenization_spaces=False)
 
-    def render_chat(self, messages: object, options: Mapping[str, Any]) -> str:
-        if not isinstance(messages, (list, tuple)) or not messages:
-            raise InputError(f"messages must be a list that is not empty, not {brief(messages)}")
-        turns = [_checked_message(message) for message in messages]
+    def as_plain_text(self, text: str) -> Draft:
+        escapes = Escapes(self._template(str(self.backend.chat_template or ""))[0])
+        return Draft(escapes.hide(text), escapes)
+
+    def render_chat(self, messages: object, options: Mapping[str, Any]) -> Draft:
+        turns, options = read_turns(messages), dict(options)
+        tools = read_tools(options.pop("tools", None) or [])
         if not (self.backend.chat_template or options.get("chat_template")):
             raise InputError(
                 "this model has no chat template; give it a plain prompt, or pass chat_template="
             )
+        if continues := options.get("continue_final_message"):
+            options.setdefault("add_generation_prompt", False)
         try:
-            return self.backend.apply_chat_template(
-                turns, **{"add_generation_prompt": True, **options}, tokenize=False
+            options["chat_template"] = self.backend.get_chat_template(
+                options.get("chat_template"), tools or None
+            )
+            markup, rules = self._template(options["chat_template"])
+        except (TypeError, ValueError) as error:
+            raise InputError(f"the chat template cannot be used: {first_line(error)}") from None
+        escapes = Escapes(markup)
+        # Whoever has the model continue a reply is writing for it, with whatever tokens they like.
+        begun = [turns.pop()] if continues and turns[-1]["role"] == "assistant" else []
+        turns = [
+            escapes.hide(it, in_reply=it["role"] in ("assistant", "system", "developer")) for it in turns
+        ]
+        turns, tools = fitted([*turns, *begun], escapes.hide(tools), rules)
+        options = {
+            "add_generation_prompt": True,
+            **options,
+            "documents": escapes.hide(options.get("documents")),
+        }
+        try:
+            return Draft(
+                self.backend.apply_chat_template(turns, tools or None, **options, tokenize=False), escapes
             )
         except Exception as error:  # A template is a program, and may raise anything.
-            raise InputError(f"the chat template refused these messages: {first_line(error)}") from None
+            reason = escapes.restore(first_line(error))
+            raise InputError(f"the chat template refused these messages: {reason}") from None
 
-    def render_next_turn(self, text: str, options: Mapping[str, Any]) -> str:
-        """What the template writes from the end of one answer to the start of the next."""
+    def render_next_turn(self, text: str, options: Mapping[str, Any], *, after: str = "") -> Draft:
+        """What the template writes from the end of one answer to the start of the next, but for `after`."""
         turns = (("user", "?"), ("assistant", _ANSWER), ("user", text))
-        rendered = self.render_chat([{"role": role, "content": it} for role, it in turns], options)
+        rendered, escapes = self.render_chat([{"role": role, "content": it} for role, it in turns], options)
         if _ANSWER not in rendered:
             raise InputError("the chat template drops earlier answers, so a turn cannot be added")
-        return rendered.partition(_ANSWER)[2]
+        return Draft(rendered.partition(_ANSWER)[2].removeprefix(after), escapes)
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        return self.backend.encode(text, add_special_tokens=add_special_tokens, verbose=False)
 
 
-def _checked_message(message: object) -> dict[str, Any]:
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise InputError(f"each message needs a role and content, unlike {brief(message)}")
-    content = message.get("content")
-    if isinstance(content, list) and all(
-        isinstance(it, Mapping) and isinstance(it.get("text"), str) for it in content
-    ):
-        content = "\n".join(part["text"] for part in content)
-    if not isinstance(content, str) and not (content is None and message.get("tool_calls")):
-        raise InputError(f"a message's content must be text, not {brief(content)}")
-    return {**message, "content": content or ""}
+def _study(backend: Any, template: str) -> tuple[Markup, TemplateRules]:
+    render = partial(
+        backend.apply_chat_template, chat_template=template, add_generation_prompt=True, tokenize=False
+    )
+    return Markup(backend, template), TemplateRules(template, render)

@@ -59,7 +59,8 @@ def accept(
         kept[index] = size = 1 + int(right.cumprod(0).sum())
         lengths[slot] = start + size
         if row[Column.SAMPLES]:
-            tokens[first : first + size] = history[slot, start + 1 : start + size + 1] = own[:size]
+            tokens[first : first + size], valid = own[:size], own[:size].clamp(min=0)
+            history[slot, start + 1 : start + size + 1] = valid
             if row[Column.ADJUSTED]:
-                occurrences[slot] += GENERATED * own[:size].bincount(minlength=occurrences.shape[1])
+                occurrences[slot] += GENERATED * valid.bincount(minlength=occurrences.shape[1])
     return tokens, kept

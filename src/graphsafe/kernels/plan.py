@@ -9,6 +9,7 @@ from graphsafe.kernels.registry import operator
 
 FROM_DEVICE = -1  # As a start, depth or token: the host does not know it yet, and the row's slot does.
 NO_TOKEN = -1  # As a result.
+NOT_FINITE, ALL_BANNED = -3, -4  # In place of a token, for logits that give none.
 
 
 class Column(IntEnum):

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graphsafe.kernels.plan import NO_TOKEN, Column
+from graphsafe.kernels.plan import ALL_BANNED, NO_TOKEN, NOT_FINITE, Column
 from graphsafe.kernels.registry import operator
 
 # `occurrences` holds IN_PROMPT if the prompt has the token, plus GENERATED for each time it was chosen.
@@ -24,6 +24,8 @@ def sample(
 ) -> Tensor:
     """The int32 token of each row that samples, which also goes to its slot; NO_TOKEN for the others.
 
+    A row with NaN or infinity, or with every token banned, gets a negative code. Its slot then gets token 0,
+    since the next step may be running already.
     logits: float32 [rows, vocabulary]. bias, occurrences: [slots, vocabulary], read only if ADJUSTED.
     """
     tokens = torch.full((len(rows),), NO_TOKEN, dtype=torch.int32, device=rows.device)
@@ -32,8 +34,8 @@ def sample(
             slot = words[Column.SLOT]
             position = int(lengths[slot])
             token = _choose(logits[index], words, reals, position, bias[slot], occurrences[slot])
-            tokens[index] = history[slot, position % history.shape[1]] = token
-            if words[Column.ADJUSTED]:
+            tokens[index], history[slot, position % history.shape[1]] = token, max(token, 0)
+            if words[Column.ADJUSTED] and token >= 0:
                 occurrences[slot, token] += GENERATED
     return tokens
 
@@ -65,7 +67,7 @@ def sample_ahead(
             seen = seen + GENERATED * drafts.bincount(minlength=len(seen))
         tokens[index] = _choose(logits[index], words, reals, position, bias[slot], seen)
         if propose:
-            history[slot, position] = tokens[index]
+            history[slot, position] = tokens[index].clamp(min=0)
     return tokens
 
 
@@ -75,14 +77,17 @@ def _read(rows: Tensor) -> list[tuple[list[int], list[float]]]:
 
 def _choose(
     scores: Tensor, words: list[int], reals: list[float], position: int, bias: Tensor, occurrences: Tensor
-) -> Tensor:
+) -> int:
     if words[Column.ADJUSTED]:
         scores = _penalized(scores + bias, occurrences, reals)
+    scores = scores / reals[Column.TEMPERATURE] if reals[Column.TEMPERATURE] else scores
+    if not (best := scores.max()).isfinite():
+        return ALL_BANNED if best == -torch.inf else NOT_FINITE
     if reals[Column.TEMPERATURE] > 0:
-        scores = _filtered(scores / reals[Column.TEMPERATURE], words[Column.TOP_K], reals)
+        scores = _filtered(scores, words[Column.TOP_K], reals)
         noise = _gumbel(words[Column.SEED_LOW], words[Column.SEED_HIGH], position, len(scores))
         scores = scores + torch.from_numpy(noise).to(scores.device)
-    return scores.argmax()
+    return int(scores.argmax())
 
 
 def _penalized(scores: Tensor, occurrences: Tensor, options: Sequence[float]) -> Tensor:

@@ -25,8 +25,8 @@ class Built(NamedTuple):
 
 
 class Checkpoint:
-    def __init__(self, model: str | os.PathLike[str]) -> None:
-        self._source = Source(model)
+    def __init__(self, model: str | os.PathLike[str], revision: str | None = None) -> None:
+        self._source = Source(model, revision)
         self.folder = self._source.folder
         self.raw_config = read_json(self.folder / "config.json")
         for convert in CONVERSIONS:

@@ -25,10 +25,12 @@ _GGUF = "{} is in GGUF format, which is not supported; use the original model's 
 class Source:
     """The small files are there at once, so that a model is refused before its weights are fetched."""
 
-    def __init__(self, model: str | os.PathLike[str]) -> None:
+    def __init__(self, model: str | os.PathLike[str], revision: str | None = None) -> None:
         if not isinstance(model, (str, os.PathLike)) or not os.fspath(model):
             raise CheckpointError(f"model must be a hub name or a folder, not {brief(model)}")
-        self.name = os.fspath(model)
+        if revision is not None and not (isinstance(revision, str) and revision):
+            raise CheckpointError(f"revision must be a branch, a tag or a commit, not {brief(revision)}")
+        self.name, self._revision = os.fspath(model), revision
         path = Path(os.path.expanduser(self.name))
         self._on_hub = not os.path.exists(path)
         if self.name.lower().endswith(".gguf"):
@@ -37,7 +39,10 @@ class Source:
             raise CheckpointError(
                 f"{self.name} is a file; give the folder that holds config.json and the weights"
             )
+        if revision and not self._on_hub:
+            raise CheckpointError(f"{self.name} is a folder, which has no revisions; leave revision out")
         self.folder = self._download(_SMALL_FILES) if self._on_hub else path
+        self._revision = self.folder.name  # The commit, so that the weights match even if a branch moves.
         if not (self.folder / "config.json").is_file():
             self._explain_contents()
             raise CheckpointError(f"{self.name} has no config.json")
@@ -58,7 +63,7 @@ class Source:
         names: Collection[str] = [path.name for path in self.folder.glob("*")]
         if self._on_hub:
             with suppress(Exception):  # The listing only improves an error that is raised anyway.
-                names = huggingface_hub.list_repo_files(self.name)
+                names = huggingface_hub.list_repo_files(self.name, revision=self._revision)
         if "adapter_config.json" in names:
             raise CheckpointError(
                 f"{self.name} is a LoRA adapter, not a whole model; merge it into its base model with "
@@ -70,12 +75,22 @@ class Source:
     def _download(self, patterns: list[str]) -> Path:
         missing = f"{self.name!r} is neither a folder nor a model on the Hugging Face Hub"
         try:
-            return Path(huggingface_hub.snapshot_download(self.name, allow_patterns=patterns))
+            return Path(
+                huggingface_hub.snapshot_download(self.name, revision=self._revision, allow_patterns=patterns)
+            )
         except hub_errors.HFValidationError:
             raise CheckpointError(missing) from None
         except hub_errors.GatedRepoError:
             advice = "accept its terms on the Hub, then run `hf auth login`"
             raise CheckpointError(f"{self.name} is gated: {advice}") from None
+        except hub_errors.RevisionNotFoundError:
+            raise CheckpointError(f"{self.name} has no revision {brief(self._revision)}") from None
+        except hub_errors.LocalEntryNotFoundError as error:
+            # The Hub is out of reach. transformers caches only the files that it needs, and those are ours too.
+            config = huggingface_hub.try_to_load_from_cache(self.name, "config.json", revision=self._revision)
+            if isinstance(config, str):
+                return Path(config).parent
+            raise CheckpointError(f"{missing} that could be fetched: {first_line(error)}") from None
         except hub_errors.RepositoryNotFoundError:
             raise CheckpointError(f"{missing} that you can access") from None
         except Exception as error:  # The HTTP library under the hub's client has its own exceptions.

@@ -1,4 +1,4 @@
-"""The shapes of requests, and their decoding. Fields that are not named here are ignored."""
+"""The shapes of requests, and their decoding. `fields.py` deals with those that are not named here."""
 
 from __future__ import annotations
 
@@ -30,11 +30,14 @@ Messages = Annotated[list[dict[str, Any]], Meta(min_length=1, max_length=MAX_MES
 Tools = Annotated[list[dict[str, Any]], Meta(max_length=MAX_TOOLS)]  # Templates get them as they came.
 
 
-class JsonSchema(Struct):
+class JsonSchema(Struct, forbid_unknown_fields=True):
     schema: Schema | None = None
+    name: Any = None
+    description: Any = None
+    strict: Any = None  # Every schema is enforced.
 
 
-class ResponseFormat(Struct):
+class ResponseFormat(Struct, forbid_unknown_fields=True):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
 
@@ -56,6 +59,10 @@ class Tool(Struct):
 
 class Body(Struct, kw_only=True):
     model: str | None = None
+    # Each of these partitions the prefix cache.
+    cache_salt: str | None = None
+    user: Any = None
+    safety_identifier: str | None = None
 
 
 class SamplingBody(Body, kw_only=True):
@@ -91,18 +98,7 @@ class GenerationBody(SamplingBody, kw_only=True):
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     return_token_ids: bool | None = None
-    # Known, so that they can be refused: to ignore one would give a wrong answer.
-    best_of: int | None = None
-    min_tokens: int | None = None
-    use_beam_search: bool | None = None
-    logits_processors: Any = None
-    chat_template: Any = None
-    functions: Any = None
-    suffix: str | None = None
-    allowed_token_ids: Any = None
-    bad_words: Any = None
-    truncate_prompt_tokens: Any = None
-    prompt_logprobs: Any = None
+    add_special_tokens: bool | None = None
 
 
 class CompletionBody(GenerationBody, kw_only=True):
@@ -110,7 +106,6 @@ class CompletionBody(GenerationBody, kw_only=True):
     max_tokens: int | None = 16
     echo: bool | None = None
     logprobs: TopCount | None = None
-    add_special_tokens: bool | None = None
 
 
 class ChatBody(GenerationBody, kw_only=True):
@@ -132,17 +127,14 @@ class ProgramBody(SamplingBody, kw_only=True):
     prompt: str | list[int] | None = None
     messages: Messages | None = None
     max_tokens: int | None = 256
-    stream: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
 
 
 class TokenizeBody(Body, kw_only=True):
-    prompt: str | None = None
-    messages: Messages | None = None
-    tools: Tools | None = None
+    """One with messages is a `ChatBody`."""
+
+    prompt: str
     add_special_tokens: bool | None = None
-    add_generation_prompt: bool | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
 
 
 class DetokenizeBody(Body, kw_only=True):
@@ -178,6 +170,8 @@ def shaped(value: object, shape: type[Shape], *, within: str = "") -> Shape:
         problem, path = (problem, path.rstrip("`")) if problem else (path, "")
         if missing := re.fullmatch(r"Object missing required field `(\w+)`", problem):
             problem, path = "it is required", f"{path}.{missing[1]}"
+        if unknown := re.fullmatch(r"(?s)Object contains unknown field `(.*)`", problem):
+            problem, path = "there is no such field", f"{path}.{unknown[1][:80]}"
         field = (within + path).lstrip(".").removesuffix("[...]")
         raise InputError(f"{field}: {problem[:200]}", field=field) from None
 

@@ -6,6 +6,7 @@ import re
 import secrets
 from typing import TYPE_CHECKING, Any
 
+from graphsafe.engine.markup import TAGS, THINK, THINK_END
 from graphsafe.engine.outputs import Delta, Logprob, Logprobs
 from graphsafe.engine.prompts import Prompt
 from graphsafe.errors import InputError
@@ -16,14 +17,11 @@ from graphsafe.server.jobs import Choice, Job, require_token_budget
 from graphsafe.server.replies import (
     CHANNEL,
     MESSAGE,
-    TAGS,
-    THINK,
-    THINK_END,
     ChannelReply,
     Reply,
     TaggedReply,
 )
-from graphsafe.server.sampling import sampling_params
+from graphsafe.server.sampling import sampling_params, within_logprob_budget
 from graphsafe.server.vocabulary import Vocabulary, finite
 
 if TYPE_CHECKING:
@@ -31,7 +29,12 @@ if TYPE_CHECKING:
     from graphsafe.engine.grammars import Grammar
     from graphsafe.engine.requests import Reception
 
-_TEMPLATE_FIELDS = ("reasoning_effort", "add_generation_prompt", "continue_final_message")
+_TEMPLATE_FIELDS = (
+    "reasoning_effort",
+    "add_generation_prompt",
+    "continue_final_message",
+    "add_special_tokens",
+)
 
 
 class Dialect:
@@ -64,11 +67,12 @@ class ChatOrder:
         params.skip_special_tokens &= not self._strips
         self.params = reception.resolve(params)
 
-    def accept(self, grammar: Grammar | None, model_name: str) -> Job:
-        body, reception, names = self._body, self._reception, {it.name for it in self._functions}
+    def read_prompt(self) -> tuple[Prompt, bool, bool]:
+        """It, whether the reply begins inside a thought, and whether it begins with a channel."""
+        body, reception = self._body, self._reception
         variables = {it: getattr(body, it) for it in _TEMPLATE_FIELDS if getattr(body, it) is not None}
         variables |= body.chat_template_kwargs or {}
-        tools = body.tools if names else None
+        tools = body.tools if self._functions else None
         prompt = reception.read(conversation(reception.tokenizer, body.messages, variables, tools))
         if continues := variables.get("continue_final_message"):
             begun = str(body.messages[-1].get("content"))
@@ -76,17 +80,25 @@ class ChatOrder:
         else:
             thinking = (prompt.text or "").rstrip().endswith(THINK)
         channels = self._dialect.channels and not continues
-        if grammar and (thinking or channels):  # A grammar leaves no room for reasoning.
+        if self.params.constraint and (thinking or channels):  # A grammar leaves no room for reasoning.
             opening = f"{THINK_END}\n\n" if thinking else f"{CHANNEL}final{MESSAGE}"
-            prompt, thinking, channels = _followed_by(prompt, opening, reception), False, False
+            return _followed_by(prompt, opening, reception), False, False
+        return prompt, thinking, channels
+
+    def accept(self, grammar: Grammar | None, model_name: str) -> Job:
+        body, reception, names = self._body, self._reception, {it.name for it in self._functions}
+        prompt, thinking, channels = self.read_prompt()
         require_token_budget(len(prompt.token_ids) * self.params.n, "messages")
-        request = reception.start(prompt, self.params, grammar=grammar)
+        params = within_logprob_budget(body, self.params, 1, reception.max_length - len(prompt.token_ids))
+        request = reception.start(prompt, params, grammar=grammar)
 
         def new_reply() -> Reply:
             if grammar and not names:
                 return Reply()
             return ChannelReply(names) if channels else TaggedReply(names, thinking=thinking)
 
+        for completion in request.completions:
+            completion.stop_span = new_reply().content_span
         unwanted = self._dialect.unwanted if self._strips and not channels else None
         choices: dict[Completion, Choice] = {
             it: _ChatChoice(body, self._vocabulary, new_reply(), unwanted) for it in request.completions

@@ -9,8 +9,8 @@ from graphsafe.engine.outputs import Delta, Logprobs
 from graphsafe.errors import InputError, blaming
 from graphsafe.server.bodies import CompletionBody
 from graphsafe.server.jobs import Choice, Job, require_token_budget
-from graphsafe.server.sampling import sampling_params, token_limit
-from graphsafe.server.settings import MAX_ECHOED_LOGPROBS
+from graphsafe.server.sampling import sampling_params, token_limit, within_logprob_budget
+from graphsafe.server.settings import MAX_LOGPROB_ENTRIES
 from graphsafe.server.vocabulary import Vocabulary, finite
 
 if TYPE_CHECKING:
@@ -43,9 +43,11 @@ class TextOrder:
         body, reception, top = self._body, self._reception, self.params.prompt_logprobs
         prompts = _read_prompts(body, reception)
         tokens = sum(len(it.token_ids) for it in prompts) * self.params.n
-        if top is not None and tokens * (top + 2) > MAX_ECHOED_LOGPROBS:
-            raise InputError(f"echo may give {MAX_ECHOED_LOGPROBS:,} logprobs at most", field="logprobs")
-        requests = [reception.start(prompt, self.params, grammar=grammar) for prompt in prompts]
+        if top is not None and tokens * (top + 2) > MAX_LOGPROB_ENTRIES:
+            raise InputError(f"echo may give {MAX_LOGPROB_ENTRIES:,} logprobs at most", field="logprobs")
+        room = reception.max_length - min(len(it.token_ids) for it in prompts)
+        params = within_logprob_budget(body, self.params, len(prompts), room)
+        requests = [reception.start(prompt, params, grammar=grammar) for prompt in prompts]
         choices: dict[Completion, Choice] = {}
         for request in requests:
             echoed = _echo(request.prompt, reception) if body.echo else None
@@ -84,6 +86,7 @@ class _TextChoice:
     ) -> None:
         self._scorer, self._vocabulary = scorer, vocabulary
         self._echoed, self._only_scores = echoed, only_scores
+        self._text = ""  # All that it has sent, if it has logprobs.
         self._offset, self._characters = 0, codecs.getincrementaldecoder("utf-8")("replace")
 
     def render(self, delta: Delta, *, streamed: bool) -> dict[str, Any]:
@@ -98,7 +101,7 @@ class _TextChoice:
             "top_logprobs": [],
             "text_offset": [],
         }
-        scorer = self._scorer
+        scorer, self._text = self._scorer, self._text + (echoed or "") + text
         if echoed is not None:
             for token, rated in zip(scorer.token_ids, scorer.prompt_logprobs or (), strict=False):
                 special = self._vocabulary.special.get(token)  # The tokenizer may have added it.
@@ -122,4 +125,7 @@ class _TextChoice:
         logprobs["token_logprobs"].append(finite(rated[token]) if rated else None)
         logprobs["top_logprobs"].append(top)
         logprobs["text_offset"].append(self._offset)
-        self._offset += shown and len(self._characters.decode(self._vocabulary.raw(token)))
+        piece = self._characters.decode(self._vocabulary.raw(token)) if shown else ""
+        # SentencePiece gives a text's first word a space that the text does not have.
+        is_added = piece.startswith(" ") and self._text[self._offset : self._offset + 1] not in (" ", "")
+        self._offset += len(piece) - is_added

@@ -10,7 +10,7 @@ from aiohttp.http import HttpProcessingError
 from graphsafe.errors import EngineError, InputError, TooLongError
 
 log = logging.getLogger("graphsafe.server")
-_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 
 

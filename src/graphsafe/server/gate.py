@@ -1,9 +1,8 @@
-"""What every request passes: the key, the queue's limit, the server's health, and the shaping of errors."""
+"""What every request passes: the checks of access, the queue's limit, the server's health, and the shaping of errors."""
 
 from __future__ import annotations
 
 import asyncio
-import hmac
 import time
 from contextlib import suppress
 from typing import TYPE_CHECKING
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from graphsafe.server.access import Access
 from graphsafe.server.errors import ApiError, as_api_error, log
 from graphsafe.server.metrics import Metrics
 from graphsafe.server.settings import MAX_SEQUENCES, Settings
@@ -24,7 +24,8 @@ _LAST_WORDS_SECONDS = 0.5
 
 
 class Gate:
-    def __init__(self, settings: Settings, driver: Driver, metrics: Metrics) -> None:
+    def __init__(self, settings: Settings, access: Access, driver: Driver, metrics: Metrics) -> None:
+        self._access = access
         self._settings, self._driver, self._metrics = settings, driver, metrics
         self._places: dict[int, int] = {}  # In the queue, by open request.
         self._deadlines: set[asyncio.Timeout] = set()
@@ -75,8 +76,8 @@ class Gate:
             self._metrics.seconds.labels(route).observe(time.monotonic() - started)
 
     async def _handle(self, request: web.Request, handler: Handler, route: str) -> web.StreamResponse:
-        if route not in _OPEN_ROUTES:
-            self._require_key(request)
+        if (preflight := self._access.admit(request, needs_key=route not in _OPEN_ROUTES)) is not None:
+            return preflight
         if request.method == "POST":
             self.require_health()
             self._require_room(1)
@@ -97,15 +98,6 @@ class Gate:
         if more and max(self._taken, self._driver.unfinished) + more > self._settings.max_queue:
             message = f"the queue is full: it holds {self._settings.max_queue:,} sequences"
             raise ApiError(429, message, code="queue_full")
-
-    def _require_key(self, request: web.Request) -> None:
-        if (key := self._settings.api_key) is None:
-            return
-        scheme, _, given = request.headers.get("Authorization", "").partition(" ")
-        spelled = (it.encode(errors="surrogateescape") for it in (given.strip(), key))
-        if scheme.lower() != "bearer" or not hmac.compare_digest(*spelled):
-            message = "the API key is missing or wrong; send it as Authorization: Bearer KEY"
-            raise ApiError(401, message, code="invalid_api_key")
 
     def _leave(self, request: web.Request) -> None:
         self._taken -= self._places.pop(id(request), 0)

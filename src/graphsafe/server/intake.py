@@ -12,6 +12,7 @@ from aiohttp import web
 from graphsafe.errors import InputError, brief
 from graphsafe.server import bodies
 from graphsafe.server.errors import ApiError
+from graphsafe.server.fields import refuse_unknown
 from graphsafe.server.gate import Gate
 from graphsafe.server.settings import BODY_SECONDS, MAX_BODY_BYTES
 
@@ -25,8 +26,21 @@ class Intake:
         self._gate, self._model_name = gate, model_name
         self._for_huge_bodies = ThreadPoolExecutor(2, thread_name_prefix="graphsafe-huge")
 
-    async def read(self, request: web.Request, shape: type[AnyBody]) -> tuple[AnyBody, dict[str, Any]]:
-        """The body, and all its fields as they came."""
+    async def read(self, request: web.Request, shape: type[AnyBody]) -> AnyBody:
+        return await self.shaped(request, await self.fields(request), shape)
+
+    async def shaped(self, request: web.Request, fields: dict[str, Any], shape: type[AnyBody]) -> AnyBody:
+        def checked() -> AnyBody:
+            body = bodies.shaped(fields, shape)
+            refuse_unknown(fields, shape.__struct_fields__)
+            return body
+
+        body = await self.work(request, checked)
+        if body.model:
+            self.require_model(body.model)
+        return body
+
+    async def fields(self, request: web.Request) -> dict[str, Any]:
         too_large = ApiError(413, f"the body is larger than {MAX_BODY_BYTES >> 20} MiB")
         if (request.content_length or 0) > MAX_BODY_BYTES:
             raise too_large
@@ -40,11 +54,7 @@ class Intake:
         except (web.RequestPayloadError, ConnectionError):
             raise InputError("the body is cut short, or not encoded as its headers say") from None
         self._gate.reserve(request, 1)
-        fields = await self.work(request, lambda: bodies.parse(data))
-        body = await self.work(request, lambda: bodies.shaped(fields, shape))
-        if body.model:
-            self.require_model(body.model)
-        return body, fields
+        return await self.work(request, lambda: bodies.parse(data))
 
     async def work(self, request: web.Request, task: Callable[[], Result]) -> Result:
         """A small body's work costs less than a thread. Huge ones queue, and so delay only each other."""

@@ -15,6 +15,7 @@ import msgspec
 from graphsafe.engine.outputs import Delta
 from graphsafe.errors import InputError
 from graphsafe.server.bodies import GenerationBody, StreamOptions
+from graphsafe.server.errors import ApiError
 from graphsafe.server.settings import MAX_PROMPT_TOKENS
 
 if TYPE_CHECKING:
@@ -90,6 +91,8 @@ class Job:
         return event(chunk)
 
     def _choice(self, completion: Completion, delta: Delta) -> dict[str, Any]:
+        if delta.finish_reason == "error":
+            raise ApiError(500, str(completion.stop_reason), code="no_token")
         fields = self.choices[completion].render(delta, streamed=bool(self.body.stream))
         self._generated += len(delta.token_ids)
         choice = {"index": self._indices[completion], "finish_reason": delta.finish_reason, **fields}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import gc
+import ipaddress
 import os
 import signal
 import socket
@@ -44,6 +45,10 @@ def bind(host: str, port: int) -> socket.socket:
     return bound
 
 
+def is_loopback(bound: socket.socket) -> bool:
+    return ipaddress.ip_address(bound.getsockname()[0]).is_loopback
+
+
 def url_of(bound: socket.socket) -> str:
     host, port = bound.getsockname()[:2]
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
@@ -52,7 +57,7 @@ def url_of(bound: socket.socket) -> str:
 @asynccontextmanager
 async def serving(llm: LLM, settings: Settings, bound: socket.socket) -> AsyncIterator[Routes]:
     """On leaving, it takes no more requests, and gives those that are open `drain_seconds` to end."""
-    routes = Routes(llm, settings)
+    routes = Routes(llm, settings, on_loopback=is_loopback(bound))
     runner = web.AppRunner(
         routes.application(),
         handler_cancellation=True,

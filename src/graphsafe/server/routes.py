@@ -13,22 +13,26 @@ from typing import TYPE_CHECKING, Any
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST
 
+from graphsafe.engine.context import Scope
 from graphsafe.errors import InputError, brief
 from graphsafe.server import bodies, tokenizing
+from graphsafe.server.access import Access
 from graphsafe.server.chat import ChatOrder, Dialect
 from graphsafe.server.completions import TextOrder, prompts_of
-from graphsafe.server.conversations import prompt_or_conversation
+from graphsafe.server.conversations import conversation
 from graphsafe.server.errors import ApiError, as_api_error, json_response
+from graphsafe.server.fields import is_harmless
 from graphsafe.server.gate import CLIENT_LEFT, Gate
 from graphsafe.server.intake import Intake
 from graphsafe.server.jobs import DONE, event
 from graphsafe.server.metrics import Metrics
-from graphsafe.server.sampling import in_own_words, refuse_unsupported, sampling_params
+from graphsafe.server.sampling import in_own_words, sampling_params
 from graphsafe.server.settings import MAX_BODY_BYTES, MAX_SEQUENCES, Settings
 from graphsafe.server.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from graphsafe.engine.llm import LLM
+    from graphsafe.engine.requests import Reception
 
 _EVENT_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
@@ -38,17 +42,19 @@ class _EventStream(web.StreamResponse):
 
 
 class Routes:
-    def __init__(self, llm: LLM, settings: Settings) -> None:
+    def __init__(self, llm: LLM, settings: Settings, *, on_loopback: bool) -> None:
         self._llm, self._settings, self._started = llm, settings, int(time.time())
         scope = llm._scope()
         self._reception, self._driver = scope.reception, scope.driver
         self._vocabulary = Vocabulary(self._reception)
         self._dialect, self._metrics = Dialect(self._vocabulary), Metrics(llm)
-        self.gate = Gate(settings, self._driver, self._metrics)
+        self._access = Access(settings, on_loopback=on_loopback)
+        self.gate = Gate(settings, self._access, self._driver, self._metrics)
         self._intake = Intake(self.gate, settings.model_name)
 
     def application(self) -> web.Application:
         app = web.Application(middlewares=[self.gate.middleware], client_max_size=MAX_BODY_BYTES + 1)
+        app.on_response_prepare.append(self._access.add_headers)
         app.add_routes(
             [
                 web.post("/v1/chat/completions", self._chat),
@@ -65,17 +71,25 @@ class Routes:
         )
         return app
 
+    def _reception_for(self, request: web.Request, body: bodies.Body) -> Reception:
+        """A hit in the prefix cache shows in the usage and the timing, and would confirm a guess at a prompt."""
+        return self._reception.partitioned(
+            self._access.key_of(request), body.cache_salt, body.user, body.safety_identifier
+        )
+
     async def _chat(self, request: web.Request) -> web.StreamResponse:
-        body, _ = await self._intake.read(request, bodies.ChatBody)
+        body = await self._intake.read(request, bodies.ChatBody)
         self.gate.reserve(request, body.n or 1)
-        new_order = partial(ChatOrder, body, self._reception, self._vocabulary, self._dialect)
+        new_order = partial(
+            ChatOrder, body, self._reception_for(request, body), self._vocabulary, self._dialect
+        )
         return await self._generate(request, body, new_order)
 
     async def _completions(self, request: web.Request) -> web.StreamResponse:
-        body, _ = await self._intake.read(request, bodies.CompletionBody)
+        body = await self._intake.read(request, bodies.CompletionBody)
         self.gate.reserve(request, len(prompts_of(body)) * (body.n or 1))
         return await self._generate(
-            request, body, partial(TextOrder, body, self._reception, self._vocabulary)
+            request, body, partial(TextOrder, body, self._reception_for(request, body), self._vocabulary)
         )
 
     async def _generate(
@@ -85,7 +99,6 @@ class Routes:
         new_order: Callable[[], ChatOrder | TextOrder],
     ) -> web.StreamResponse:
         started, stream = time.monotonic(), _EventStream(headers=_EVENT_HEADERS)
-        refuse_unsupported(body)
         with in_own_words(body):
             order = await self._intake.work(request, new_order)
         try:
@@ -116,16 +129,25 @@ class Routes:
         if (program := self._settings.programs.get(name := request.match_info["name"])) is None:
             message = f"there is no program {brief(name)}; there are {', '.join(self._settings.programs)}"
             raise ApiError(404, message, code="program_not_found")
-        body, fields = await self._intake.read(request, bodies.ProgramBody)
-        if body.stream:
+        fields, shared = await self._intake.fields(request), bodies.ProgramBody.__struct_fields__
+        body = await self._intake.shaped(
+            request, {it: fields[it] for it in shared if it in fields}, bodies.ProgramBody
+        )
+        if fields.get("stream"):
             raise InputError("a program cannot stream", field="stream")
+        if (body.prompt is None) == (body.messages is None):
+            raise InputError("give either prompt or messages", field="prompt")
 
         def accept() -> tuple[Any, ...]:
-            own = (it for it in fields if it in program.options or it not in body.__struct_fields__)
-            options = program.checked({it: fields[it] for it in own if fields[it] is not None})
-            params, tokenizer = self._reception.resolve(sampling_params(body)), self._reception.tokenizer
-            prompt = prompt_or_conversation(tokenizer, body.prompt, body.messages, body.chat_template_kwargs)
-            return self._llm._scope(MAX_SEQUENCES).context(prompt), params, options
+            reception = self._reception_for(request, body)
+            others = (it for it in fields if it not in shared and not is_harmless(it, fields[it], fields))
+            own = (*others, *program.options)
+            options = program.checked({it: fields[it] for it in own if fields.get(it) is not None})
+            params, prompt = reception.resolve(sampling_params(body)), body.prompt
+            turns = body.messages and conversation(
+                reception.tokenizer, body.messages, body.chat_template_kwargs
+            )
+            return Scope(reception, self._driver, MAX_SEQUENCES).context(turns or prompt), params, options
 
         with in_own_words(body, prompt="prompt" if body.messages is None else "messages"):
             result = await program.run(*await self._intake.work(request, accept))
@@ -144,13 +166,23 @@ class Routes:
         return json_response(self._card())
 
     async def _tokenize(self, request: web.Request) -> web.Response:
-        body, _ = await self._intake.read(request, bodies.TokenizeBody)
-        return json_response(
-            await self._intake.work(request, partial(tokenizing.tokenize, body, self._reception))
-        )
+        fields, intake, reception = await self._intake.fields(request), self._intake, self._reception
+        if (fields.get("prompt") is None) == (fields.get("messages") is None):
+            raise InputError("give either prompt or messages", field="prompt")
+        if fields.get("messages") is None:
+            text = await intake.shaped(request, fields, bodies.TokenizeBody)
+            tokens = await intake.work(request, partial(tokenizing.tokenize, text, reception))
+        else:
+            chat = await intake.shaped(request, fields, bodies.ChatBody)
+            new_order = partial(
+                ChatOrder, chat, tokenizing.with_room(reception), self._vocabulary, self._dialect
+            )
+            with in_own_words(chat, prompt="messages"):
+                tokens = await intake.work(request, lambda: new_order().read_prompt()[0].token_ids)
+        return json_response({"count": len(tokens), "max_model_len": reception.max_length, "tokens": tokens})
 
     async def _detokenize(self, request: web.Request) -> web.Response:
-        body, _ = await self._intake.read(request, bodies.DetokenizeBody)
+        body = await self._intake.read(request, bodies.DetokenizeBody)
         return json_response(
             await self._intake.work(request, partial(tokenizing.detokenize, body, self._reception))
         )

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from graphsafe.engine.params import SamplingParams
 from graphsafe.errors import InputError
 from graphsafe.server.bodies import GenerationBody, SamplingBody
+from graphsafe.server.settings import MAX_LOGPROB_ENTRIES
 
 _SAME_NAMES = (
     "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty",
@@ -31,22 +33,17 @@ def sampling_params(body: SamplingBody, **overrides: Any) -> SamplingParams:
     return SamplingParams(**{**options, **overrides})
 
 
-def refuse_unsupported(body: GenerationBody) -> None:
-    for field, given, advice in (
-        ("best_of", (body.best_of or 1) > (body.n or 1), "ask for n with logprobs, and choose"),
-        ("min_tokens", body.min_tokens and not body.ignore_eos, "ignore_eos gives exactly max_tokens"),
-        ("use_beam_search", body.use_beam_search, "use /v1/programs/beam_search"),
-        ("logits_processors", body.logits_processors, "the server never runs uploaded code"),
-        ("chat_template", body.chat_template, "the server never runs uploaded code"),
-        ("functions", body.functions, "use tools"),
-        ("suffix", body.suffix, "write the model's fill-in tokens in the prompt"),
-        ("allowed_token_ids", body.allowed_token_ids, "use logit_bias or guided_choice"),
-        ("bad_words", body.bad_words, "use logit_bias or guided_regex"),
-        ("truncate_prompt_tokens", body.truncate_prompt_tokens, "use /tokenize, and send fewer"),
-        ("prompt_logprobs", body.prompt_logprobs is not None, "use echo and logprobs on /v1/completions"),
-    ):
-        if given:
-            raise InputError(f"{field} is not supported; {advice}", field=field)
+def within_logprob_budget(
+    body: GenerationBody, params: SamplingParams, prompts: int, room: int
+) -> SamplingParams:
+    """An answer that is not streamed holds all its logprobs at once. `room` is the most tokens that can follow."""
+    if body.stream or params.logprobs is None:
+        return params
+    most = MAX_LOGPROB_ENTRIES // (prompts * params.n * (params.logprobs + 2))
+    if params.max_tokens is not None and min(params.max_tokens, room) > most:
+        advice = f"stream it, or ask for {most:,} tokens at most"
+        raise InputError(f"an answer may hold {MAX_LOGPROB_ENTRIES:,} logprobs; {advice}", field="max_tokens")
+    return params if params.max_tokens or room <= most else replace(params, max_tokens=most)
 
 
 @contextmanager
@@ -70,7 +67,9 @@ def _structures(body: SamplingBody) -> dict[str, dict[str, Any]]:
     }
     if body.structured_outputs:
         found["structured_outputs"] = body.structured_outputs
-    if (wanted := body.response_format) and wanted.type == "json_object":
+    if (wanted := body.response_format) and wanted.json_schema and wanted.type != "json_schema":
+        raise InputError("response_format.json_schema needs the type json_schema", field="response_format")
+    if wanted and wanted.type == "json_object":
         found["response_format"] = {"json_object": True}
     elif wanted and wanted.type == "json_schema":
         if wanted.json_schema is None or wanted.json_schema.schema is None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -17,7 +17,7 @@ MAX_BIASES = 16_384
 MAX_N = 128
 MAX_SEQUENCES = 4096  # Of one request: its prompts times n, or a program's fan-out.
 MAX_PROMPT_TOKENS = 1 << 24  # Over all of those sequences.
-MAX_ECHOED_LOGPROBS = 1 << 21
+MAX_LOGPROB_ENTRIES = 1 << 21  # In one answer that is not streamed, or in its echo.
 LEAST_TOKENIZE_LIMIT = 1 << 18  # Tokens. It is the model's context where that is more.
 MAX_STOPS, MAX_STOP_CHARACTERS = 64, 1024
 MAX_TOOLS = 512
@@ -27,7 +27,9 @@ BODY_SECONDS = 60
 @dataclass(frozen=True)
 class Settings:
     model_name: str
-    api_key: str | None = None
+    api_key: str | Sequence[str] | None = None
     max_queue: int = 4096
     drain_seconds: float = 30.0
     programs: Mapping[str, Program] = field(default_factory=dict)
+    allowed_origins: Sequence[str] = ()
+    allowed_hosts: Sequence[str] = ()

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from graphsafe.engine.prompts import checked_ids
 from graphsafe.errors import InputError, blaming
-from graphsafe.server.bodies import DetokenizeBody, TokenizeBody, Tool, shaped
-from graphsafe.server.conversations import prompt_or_conversation
+from graphsafe.server.bodies import DetokenizeBody, TokenizeBody
 from graphsafe.server.settings import LEAST_TOKENIZE_LIMIT
 
 if TYPE_CHECKING:
@@ -15,20 +15,16 @@ if TYPE_CHECKING:
     from graphsafe.engine.tokenizer import Tokenizer
 
 
-def tokenize(body: TokenizeBody, reception: Reception) -> dict[str, Any]:
-    tokenizer, options = _tokenizer(reception), dict(body.chat_template_kwargs or {})
-    shaped(body.tools or [], list[Tool], within="tools")
-    if body.add_generation_prompt is not None:
-        options["add_generation_prompt"] = body.add_generation_prompt
-    text = prompt = prompt_or_conversation(tokenizer, body.prompt, body.messages, options, body.tools)
-    special = body.messages is None if body.add_special_tokens is None else body.add_special_tokens
-    with blaming("prompt" if body.messages is None else "messages"):
-        if body.messages is not None:
-            text = tokenizer.render_chat(prompt["messages"], prompt["chat_template_kwargs"])
-        tokens = _within_limit(
-            tokenizer.encode(text, _limit(reception), add_special_tokens=special), reception
-        )
-    return {"count": len(tokens), "max_model_len": reception.max_length, "tokens": tokens}
+def with_room(reception: Reception) -> Reception:
+    """For counting the tokens of a text that is too long for the model."""
+    return replace(reception, max_length=_limit(reception) + 1)
+
+
+def tokenize(body: TokenizeBody, reception: Reception) -> list[int]:
+    with blaming("prompt"):
+        special = body.add_special_tokens is not False
+        tokens = _tokenizer(reception).encode(body.prompt, _limit(reception), add_special_tokens=special)
+        return _within_limit(tokens, reception)
 
 
 def detokenize(body: DetokenizeBody, reception: Reception) -> dict[str, Any]:

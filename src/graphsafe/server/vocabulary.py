@@ -25,7 +25,7 @@ class Vocabulary:
             self._exact = reception.grammars.vocabulary()
         added = self._tokenizer.backend.added_tokens_decoder if self._tokenizer else {}
         self._added: dict[int, str] = {token: it.content for token, it in added.items()}
-        self.special: dict[int, str] = {token: it.content for token, it in added.items() if it.special}
+        self.special: dict[int, str] = self._tokenizer.special if self._tokenizer else {}
 
     def raw(self, token: int) -> bytes:
         if token in self._added:

@@ -71,9 +71,10 @@ def _accept(
     tl.store(kept + tl.program_id(0), size)
     tl.store(lengths + slot, start + size, mask=count > 0)
     tl.store(tokens + first + offsets, own, mask=stands)
-    tl.store(following, own, mask=stands)
+    valid = tl.maximum(own, 0)  # The code for logits that gave no token is negative.
+    tl.store(following, valid, mask=stands)
     counted = stands & (tl.load(row + ADJUSTED) != 0)
-    tl.atomic_add(occurrences + slot * vocabulary + own, _GENERATED, mask=counted, sem="relaxed")
+    tl.atomic_add(occurrences + slot * vocabulary + valid, _GENERATED, mask=counted, sem="relaxed")
 
 
 def look_up(rows: Tensor, lengths: Tensor, history: Tensor, shortest: int, longest: int) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor
 from graphsafe.kernels import sampling
 from graphsafe.kernels.gpu.launch import dependent, let_next_start, wait_for_previous
 from graphsafe.kernels.gpu.plan import ADJUSTED, AHEAD, COUNT, FIRST, NO_TOKEN, SAMPLES, SLOT, WORDS
-from graphsafe.kernels.plan import Column
+from graphsafe.kernels.plan import ALL_BANNED, NOT_FINITE, Column
 
 _TOP_K = tl.constexpr(Column.TOP_K.value)
 _SEED_LOW = tl.constexpr(Column.SEED_LOW.value)
@@ -28,6 +28,8 @@ _GENERATED = tl.constexpr(sampling.GENERATED)
 _MIX_FIRST = tl.constexpr(sampling.MIX_FIRST)
 _MIX_SECOND = tl.constexpr(sampling.MIX_SECOND)
 _NOTHING = tl.constexpr(-float("inf"))
+_BROKEN = tl.constexpr(float("inf"))
+_ALL_BANNED, _NOT_FINITE = tl.constexpr(ALL_BANNED), tl.constexpr(NOT_FINITE)
 _RUN = tl.constexpr(64)
 # How many runs are read at a time: to sum them up, to add up probability, and for anything else.
 _SCANNED_RUNS, _WEIGHED_RUNS, _SEARCHED_RUNS = 32, tl.constexpr(256), tl.constexpr(64)
@@ -60,7 +62,7 @@ def _gumbel(row: tl.tensor, position: tl.tensor, tokens: tl.tensor) -> tl.tensor
 
 @triton.jit
 def _scores(source: tl.tensor, tokens: tl.tensor, VOCABULARY: tl.constexpr) -> tl.tensor:
-    """Logits after bias, penalties and temperature; `_NOTHING` for NaN and past the end."""
+    """Logits after bias, penalties and temperature; `_NOTHING` past the end, and `_BROKEN` for NaN."""
     logits, row, bias, occurrences, next_place, drafts = source
     live = tokens < VOCABULARY
     scores = tl.load(logits + tokens, mask=live, other=_NOTHING)
@@ -74,7 +76,7 @@ def _scores(source: tl.tensor, tokens: tl.tensor, VOCABULARY: tl.constexpr) -> t
         scores -= _real(row + _FREQUENCY) * generated + _real(row + _PRESENCE) * tl.minimum(generated, 1.0)
     temperature = _real(row + _TEMPERATURE)
     scores *= 1 / tl.where(temperature > 0, temperature, 1.0)
-    return tl.where(scores == scores, scores, _NOTHING)
+    return tl.where(scores == scores, scores, _BROKEN)
 
 
 @triton.jit
@@ -284,7 +286,13 @@ def _choose(
     live = runs * _RUN < VOCABULARY
     bests = tl.load(summary + _NOISY * RUNS + runs, mask=live, other=_NOTHING)
     candidates = tl.load(summary + _WINNER * RUNS + runs, mask=live, other=0.0).to(tl.int32, bitcast=True)
-    token = tl.min(tl.where(live & (bests == tl.max(bests)), candidates, VOCABULARY - 1))
+    best = tl.max(bests)
+    if (best == _BROKEN) | (best == _NOTHING):
+        tl.store(chosen + index, tl.where(best == _BROKEN, _NOT_FINITE, _ALL_BANNED))
+        if REMEMBER:
+            tl.store(source[4], 0)
+        return
+    token = tl.min(tl.where(live & (bests == best), candidates, VOCABULARY - 1))
 
     top_k, top_p, min_p = tl.load(row + _TOP_K), _real(row + _TOP_P), _real(row + _MIN_P)
     if (_real(row + _TEMPERATURE) > 0) & ((top_k > 0) | (top_p < 1) | (min_p > 0)):
