@@ -94,6 +94,22 @@ def long_talker(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def marked(tmp_path_factory):
+    """A checkpoint whose tokenizer, of a kind in `support.tokenizers.KINDS`, has ChatML's control tokens."""
+    from support.models import save_variant
+    from support.tokenizers import KINDS, with_markup
+
+    @functools.cache
+    def folder(kind="bytes"):
+        tokenizer, saved = with_markup(KINDS[kind]()), tmp_path_factory.mktemp(f"marked-{kind}")
+        save_variant("llama", saved, vocab_size=len(tokenizer), max_position_embeddings=1024)
+        tokenizer.save_pretrained(saved)
+        return saved
+
+    return folder
+
+
+@pytest.fixture(scope="session")
 def cut(tmp_path_factory):
     from support.models import real_weight_cut
 

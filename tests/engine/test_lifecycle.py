@@ -39,7 +39,7 @@ def all_pages_free(llm):
         ("\ud800", {}, "Unicode"),
         ({"messages": []}, {}, "not empty"),
         ({"messages": [{"role": "user", "content": 3}]}, {}, "must be text"),
-        ({"messages": [{"role": "judge", "content": "a"}]}, {}, "no such role"),
+        ({"messages": [{"role": "judge", "content": "a"}]}, {}, "has no role 'judge'"),
         ("a", {"max_tokens": 200}, "never fit"),
         ("a", {"logit_bias": {263: 1}}, "logit_bias.*263"),
         ("a", {"logit_bias": dict.fromkeys(range(263), -float("inf"))}, "bans every token"),

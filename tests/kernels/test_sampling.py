@@ -3,7 +3,7 @@ import torch
 from support.kernels import FLOAT32_TARGETS, both_forms
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from graphsafe.kernels.plan import NO_TOKEN, Column
+from graphsafe.kernels.plan import ALL_BANNED, NO_TOKEN, NOT_FINITE, Column
 from graphsafe.kernels.sampling import GENERATED, sample
 
 OPTIONS = [
@@ -58,12 +58,27 @@ def test_triton_draws_the_same_tokens_as_the_twin(device, dtype, logits):
 
 
 @pytest.mark.parametrize(("device", "dtype"), FLOAT32_TARGETS)
-@pytest.mark.parametrize("value", [torch.nan, -torch.inf, torch.inf])
+@pytest.mark.parametrize(
+    ("value", "where", "code"),
+    [
+        (torch.nan, slice(None), NOT_FINITE),
+        (torch.nan, 200, NOT_FINITE),
+        (torch.inf, 200, NOT_FINITE),
+        (-torch.inf, slice(None), ALL_BANNED),
+    ],
+    ids=["all NaN", "one NaN", "one infinite", "all banned"],
+)
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_broken_logits_still_give_a_token_of_the_vocabulary(device, dtype, value):
-    step = make_step(torch.full((len(OPTIONS), 263), value), OPTIONS)
-    for tokens, _ in both_forms("sample", device, *step):
-        assert all(0 <= token < 263 for token in tokens.tolist()[:-1])
+def test_broken_logits_give_a_code_and_leave_a_token_of_the_vocabulary(device, dtype, value, where, code):
+    logits = torch.randn(len(OPTIONS), 263)
+    logits[:, where] = value
+    step = make_step(logits, OPTIONS)
+    slots, occurrences = step[1][:-1, Column.SLOT], step[5].clone()
+    step[3].fill_(999)
+    for tokens, after in both_forms("sample", device, *step):
+        assert tokens.tolist() == [code] * len(slots) + [NO_TOKEN]
+        assert all(0 <= token < 263 for token in after[3].cpu()[slots, 0].tolist())  # The next step reads it.
+        assert torch.equal(after[5].cpu(), occurrences)
 
 
 @pytest.mark.parametrize(("device", "dtype"), FLOAT32_TARGETS)

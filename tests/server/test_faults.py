@@ -23,7 +23,7 @@ from support.serving import Served, call, events_of, eventually
 
 from graphsafe import LLM, SamplingParams
 from graphsafe.bench.soak import soak
-from graphsafe.engine import grammars
+from graphsafe.engine import driver, grammars
 from graphsafe.engine.runner import Runner
 from graphsafe.engine.transfers import Transfers
 from graphsafe.server import lifecycle
@@ -52,7 +52,9 @@ def tool(**function):
         ({"messages": []}, "messages"),
         ({"messages": ["Hello"]}, "messages[0]"),
         ({"messages": [{"role": "judge", "content": "a"}]}, "messages[0].role"),
-        ({"messages": [{"role": "tool", "content": "the template refuses this role"}]}, "messages"),
+        ({"messages": [{"role": "assistant", "tool_calls": "f"}]}, "messages[0].tool_calls"),
+        ({"messages": [{"role": "assistant", "function_call": {"name": "f"}}]}, "messages[0].function_call"),
+        ({"chat_template_kwargs": {"add_special_tokens": "no"}}, "chat_template_kwargs"),
         ({"messages": [{"role": "user"}]}, "messages[0].content"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content"),
         ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "messages[0].tool_calls[0].function"),
@@ -105,7 +107,8 @@ def tool(**function):
 )
 def test_a_bad_field_is_named_and_costs_no_step(served, changes, param):
     steps = served.llm.stats().steps
-    status, body = served.call(COMPLETIONS if "prompt" in changes else CHAT, {**HELLO, **changes})
+    route, usual = (COMPLETIONS, {"max_tokens": 3}) if "prompt" in changes else (CHAT, HELLO)
+    status, body = served.call(route, {**usual, **changes})
     error = body["error"]
     assert (status, error["type"], error["param"]) == (400, "invalid_request_error", param)
     assert param in error["message"]
@@ -170,13 +173,43 @@ def test_without_handler_cancellation_generation_would_go_on(served, monkeypatch
     assert served.llm.stats().generated_tokens - before == 400
 
 
-def test_a_reader_that_reads_nothing_holds_up_nobody(served):
-    body = {**LONG, "max_tokens": 150, "n": 32, "stream": True, "logprobs": True, "top_logprobs": 20}
-    before = served.llm.stats().generated_tokens
-    with served.open(CHAT, body) as stalled:
-        eventually(lambda: served.llm.stats().generated_tokens - before == 150 * 32)
-        assert (holds_nothing(served.llm), served.call(CHAT, HELLO)[0]) == (True, 200)
-        assert stalled.recv(100).startswith(b"HTTP/1.1 200")
+def stall(llm, then):
+    """The tokens made for a reader of 32 times 100 that reads nothing, and what `then` gives after that."""
+    body = {**LONG, "max_tokens": 100, "n": 32, "stream": True, "logprobs": True, "top_logprobs": 20}
+    body |= {"return_token_ids": True, "seed": 1}
+    server, before = Served(llm), llm.stats().generated_tokens
+    server._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1024)  # The kernel takes little of it.
+    with server, server.open(CHAT, body) as stalled:
+        eventually(lambda: llm.stats().generated_tokens > before and holds_nothing(llm))
+        return llm.stats().generated_tokens - before, then(server, stalled, body)
+
+
+def test_a_reader_that_reads_nothing_is_paused_and_holds_up_nobody(served):
+    def read_on(server, stalled, body):
+        whole = server.call(CHAT, {**body, "stream": False, "top_logprobs": 0})[1]["choices"]
+        (response := http.client.HTTPResponse(stalled)).begin()
+        tokens = [[] for _ in whole]
+        for chunk in events_of(response.read().decode()):
+            tokens[chunk["choices"][0]["index"]] += chunk["choices"][0]["token_ids"]
+        return tokens, [it["token_ids"] for it in whole]
+
+    made, (streamed, whole) = stall(served.llm, read_on)
+    assert made < 2400
+    assert streamed == whole
+
+
+def test_a_paused_reader_that_leaves_frees_its_place(served):
+    def leave(server, stalled, body):
+        stalled.close()
+        eventually(lambda: not served.llm._driver.unfinished)
+        return server.call(CHAT, HELLO)[0]
+
+    assert stall(served.llm, leave)[1] == 200
+
+
+def test_without_the_pause_all_would_be_kept_for_that_reader(served, monkeypatch):
+    monkeypatch.setattr(driver, "_MOST_UNREAD_TOKENS", 10**9)
+    assert stall(served.llm, lambda *_: None)[0] == 32 * 100
 
 
 def test_slow_schemas_hold_up_nobody(served, monkeypatch):

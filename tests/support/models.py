@@ -7,7 +7,7 @@ import random
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from transformers.models.mamba2 import modeling_mamba2
@@ -265,6 +265,15 @@ def poison(llm):
         tensor.fill_(float("nan"))
     step.occurrences.fill_(7)
     return llm
+
+
+def spoil_token(folder, token):
+    """Its embedding becomes NaN, and so do the logits of whatever has it. The head must not be tied."""
+    tensors = load_file(folder / "model.safetensors")
+    (name,) = (it for it in tensors if "embed" in it)
+    tensors[name][token] = torch.nan
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return folder
 
 
 def edit_json(path, **changes):

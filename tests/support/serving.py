@@ -63,11 +63,9 @@ class Served:
 
     @contextmanager
     def saying(self, text):
-        """Makes the model write this and then end, through the real sampler and detokenizer."""
-        script, real = (
-            [*self.llm.get_tokenizer().encode(text, add_special_tokens=False), 2],
-            Reception.resolve,
-        )
+        """Makes the model write this text or these ids and then end, through the real sampler and detokenizer."""
+        ids = self.llm.get_tokenizer().encode(text, add_special_tokens=False) if isinstance(text, str) else text
+        script, real = [*ids, 2], Reception.resolve
 
         def force(tokens, logits):
             logits[script[len(tokens)]] = 1e4

@@ -1,6 +1,6 @@
 """Tokenizers of the two common kinds, built here. Both split characters across tokens."""
 
-from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
 SPECIAL = ["<pad>", "<s>", "</s>"]
@@ -44,3 +44,21 @@ def sentencepiece_tokenizer():
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
     tokenizer.decoder = decoders.Sequence(steps)
     return _finish(tokenizer)
+
+
+KINDS = {"bytes": byte_tokenizer, "sentencepiece": sentencepiece_tokenizer}
+CHATML = (
+    "{% if tools %}<|im_start|>tools\n{{ tools | tojson }}<|im_end|>\n{% endif %}"
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}"
+    "{% for call in m.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}"
+    "<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def with_markup(tokenizer, template=CHATML):
+    """As Qwen's: turns are marked by special tokens, and calls and thoughts by added ones. `<b>` is a word."""
+    tokenizer.add_tokens(["<|im_start|>", "<|im_end|>"], special_tokens=True)
+    words = ("<tool_call>", "</tool_call>", "<think>", "</think>", "<b>")
+    tokenizer.add_tokens([AddedToken(it, normalized=False) for it in words])
+    tokenizer.chat_template = template
+    return tokenizer

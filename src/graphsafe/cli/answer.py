@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from graphsafe.cli.terminal import note, show
 from graphsafe.engine.params import SamplingParams
-from graphsafe.errors import InputError
+from graphsafe.errors import EngineError
 
 if TYPE_CHECKING:
     from graphsafe.engine.llm import LLM
@@ -28,7 +28,7 @@ def stream_answer(llm: LLM, prompt: Any, params: SamplingParams) -> str:
         finally:
             show("\n" if pieces else "")
     if pieces[-1].finish_reason == "error":
-        raise InputError("the answer ends here, as the model's logits hold NaN or every token is banned")
+        raise EngineError("the answer ends here, as the model's logits hold NaN or every token is banned")
     speed = f"the first after {times[0] - started:.2f} s"
     tokens = sum(len(it.token_ids) for it in pieces)
     if len(times) > 1:

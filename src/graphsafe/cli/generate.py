@@ -27,7 +27,7 @@ from graphsafe.cli.options import (
 from graphsafe.cli.prompt_file import Entry, read_prompt_file
 from graphsafe.cli.terminal import note, show
 from graphsafe.engine.prompts import is_conversation
-from graphsafe.errors import InputError, PromptError
+from graphsafe.errors import EngineError, InputError, PromptError
 
 if TYPE_CHECKING:
     from graphsafe.engine.llm import LLM
@@ -114,13 +114,17 @@ def _answer_all(
     except PromptError as error:
         raise InputError(f"{entries[error.index].place}: {error.cause}") from None
     escaped = output is None and not (sys.stdout.encoding or "").lower().startswith("utf")
+    failures: list[str] = []
     with closing(results), _writer(output) as write:
         for entry, result in zip(entries, results, strict=True):
+            failures += (f"{entry.place}: {it.stop_reason}" for it in result.outputs if it.finish_reason == "error")
             for record in _records(entry, result):
                 write(json.dumps(record, ensure_ascii=escaped).translate(_ESCAPES) + "\n")
     seconds, tokens = time.perf_counter() - started, llm.stats().generated_tokens - before.generated_tokens
     speed = f"{tokens} tokens in {seconds:.2f} s, {tokens / seconds:,.1f} tokens/s"
     note(f"{len(entries)} prompt{'s' * (len(entries) > 1)}, {speed}; {replay_summary(llm, before)}")
+    if failures:
+        raise EngineError(f"{len(failures):,} of the answers ended in an error, the first at {failures[0]}")
 
 
 @contextmanager

@@ -6,6 +6,7 @@ import hashlib
 import json
 from collections.abc import Mapping
 from contextlib import suppress
+from itertools import pairwise
 from typing import Any
 
 import msgspec
@@ -47,7 +48,7 @@ def read_tools(tools: Any) -> Tools:
 
 
 def fitted(turns: list[Turn], tools: Tools, rules: TemplateRules) -> tuple[list[Turn], Tools]:
-    """Nothing that was said is dropped. What the template takes as it is stays as it is."""
+    """No message is dropped. What the template takes as it is stays as it is."""
     if not rules.can_be_probed:
         return turns, tools
     for role in {turn["role"] for turn in turns}.difference(("user", "assistant", *INSTRUCTIONS, *RESULTS)):
@@ -74,8 +75,9 @@ def _turn(message: object, place: str) -> Turn:
     if not isinstance(turn.get("reasoning_content", ""), str):
         raise InputError("a message's reasoning must be text", field=f"{place}.reasoning")
     if calls := turn.pop("tool_calls", None):  # Templates ask whether the field exists.
-        with blaming(f"{place}.tool_calls"):
-            turn["tool_calls"] = [*map(_call, calls if isinstance(calls, (list, tuple)) else [None])]
+        if not isinstance(calls, (list, tuple)):
+            raise InputError(f"tool_calls must be a list, not {brief(calls)}", field=f"{place}.tool_calls")
+        turn["tool_calls"] = [_call(it, f"{place}.tool_calls[{at}]") for at, it in enumerate(calls)]
     return turn
 
 
@@ -91,10 +93,10 @@ def _text_of(content: object) -> str:
     return "\n".join(part["text"] for part in content)
 
 
-def _call(call: Any) -> dict[str, Any]:
+def _call(call: Any, place: str) -> dict[str, Any]:
     function = call.get("function") if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
-        raise InputError(f"each tool call needs a function with a name, unlike {brief(call)}")
+        raise InputError(f"each tool call needs a function with a name, unlike {brief(call)}", field=f"{place}.function")
     arguments = function.get("arguments") or {}
     if isinstance(arguments, str):  # Clients send them as JSON text, and templates encode them again.
         with suppress(msgspec.DecodeError, RecursionError, UnicodeError):
@@ -109,6 +111,8 @@ def _with_fitted_calls(turns: list[Turn], rules: TemplateRules) -> list[Turn]:
         turns = [_with_fitted_reasoning(it, rules) if "tool_calls" in it else it for it in turns]
         turns = turns if rules.has_several_calls else _with_one_call_a_turn(turns)
         turns = [*map(_with_arguments_as_text, turns)] if rules.takes_arguments_as_text else turns
+    if rules.has_results and not rules.has_user_after_results:
+        turns = _with_results_answered(turns)
     if rules.needs_short_ids:
         turns = [*map(_with_short_ids, turns)]
     return [_as_result(it, rules) if it["role"] in RESULTS else it for it in turns]
@@ -118,6 +122,16 @@ def _as_result(turn: Turn, rules: TemplateRules) -> Turn:
     if not rules.has_results:
         return {"role": "user", "content": f"<tool_response>\n{turn['content']}\n</tool_response>"}
     return turn if turn["role"] == "tool" or rules.has_role(turn["role"]) else {**turn, "role": "tool"}
+
+
+def _with_results_answered(turns: list[Turn]) -> list[Turn]:
+    """A user who interrupts a loop speaks right after a result."""
+    answered = turns[:1]
+    for before, turn in pairwise(turns):
+        if before["role"] in RESULTS and turn["role"] == "user":
+            answered.append({"role": "assistant", "content": "..."})  # An empty one may be refused.
+        answered.append(turn)
+    return answered
 
 
 def _with_fitted_reasoning(turn: Turn, rules: TemplateRules) -> Turn:

@@ -11,7 +11,7 @@ import re
 import secrets
 from collections.abc import Iterable, Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import tokenizers
 
@@ -75,7 +75,7 @@ class Markup:
             raise InputError(
                 "a message spells a control token, which this tokenizer cannot read as plain text"
             )
-        reader, ids = tokenizers.Tokenizer(real.model), {}
+        reader = tokenizers.Tokenizer(real.model)
         reader.normalizer, reader.pre_tokenizer = real.normalizer, real.pre_tokenizer
         names = {token: self._names.get(it.content, it.content) for token, it in self._added.items()}
         flags = ("single_word", "lstrip", "rstrip", "normalized")
@@ -85,9 +85,7 @@ class Markup:
                 for token, name in names.items()
             ]
         )
-        for token, name in names.items():
-            ids[reader.token_to_id(name)] = token
-        return reader, ids
+        return reader, {cast(int, reader.token_to_id(name)): token for token, name in names.items()}
 
 
 class Escapes:

@@ -61,6 +61,9 @@ def read_prompt(prompt: object, tokenizer: Tokenizer | None, vocab_size: int, ma
         options = dict(template_options(fields.get("chat_template_kwargs")))
         # A template writes its own start token.
         special = options.pop("add_special_tokens", False)
+        if not isinstance(special, bool):
+            message = f"add_special_tokens must be true or false, not {brief(special)}"
+            raise InputError(message, field="chat_template_kwargs")
         draft = tokenizer.render_chat(fields["messages"], options)
         text, ids = draft.text, tokenizer.encode(draft, max_length, add_special_tokens=special)
         opens_reply = options.get("add_generation_prompt", not options.get("continue_final_message"))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -23,7 +24,7 @@ def _said(role: str, content: str = "text") -> Turn:
 
 
 def _tool(name: str) -> dict[str, Any]:
-    return {"type": "function", "function": {"name": name, "description": "d", "parameters": _PARAMETERS}}
+    return {"type": "function", "function": {"name": name, "description": name, "parameters": _PARAMETERS}}
 
 
 class TemplateRules:
@@ -61,6 +62,12 @@ class TemplateRules:
     @cached_property
     def must_alternate(self) -> bool:
         return not self._keeps([_said("user", _MARK), _said("user")])
+
+    @cached_property
+    def has_user_after_results(self) -> bool:
+        """Mistral's wants an answer between them."""
+        loop = self._loop(as_text=self.takes_arguments_as_text)
+        return self._keeps([*loop, _said("user", _MARK)], tools=True)
 
     @cached_property
     def has_tools(self) -> bool:
@@ -135,7 +142,8 @@ class TemplateRules:
         return [_said("user"), {**_said("assistant", ""), "tool_calls": calls}, *results]
 
     def _keeps(self, turns: list[Turn], *, tools: bool = False, name: str = "first") -> bool:
-        try:
-            return _MARK in self._render(turns, [_tool(name)] if tools else None)
-        except Exception:  # A template is a program, and may raise anything.
-            return False
+        """Some fail on any conversation that has no tools, as Hermes's template for them does."""
+        for offered in ([_tool(name)],) if tools else (None, [_tool(name)]):
+            with suppress(Exception):  # A template is a program, and may raise anything.
+                return _MARK in self._render(turns, offered)
+        return False

@@ -20,6 +20,7 @@ _MAX_BYTES_PER_TOKEN, _ALWAYS_ALLOWED_BYTES = 12, 1 << 20
 _USUAL_BYTES_PER_TOKEN, _CHUNK_CHARACTERS = 8, 1 << 15
 _ANCHOR = "\n"
 _ANSWER = "graphsafe-answer-goes-here"
+_ABOUT_THE_ENDS = ("add_special_tokens", "add_generation_prompt", "continue_final_message")  # Of one prompt.
 _CUT_TOKENS = 64  # More than cutting a text in two can add to the first part.
 
 
@@ -147,6 +148,7 @@ class Tokenizer:
     def render_next_turn(self, text: str, options: Mapping[str, Any], *, after: str = "") -> Draft:
         """What the template writes from the end of one answer to the start of the next, but for `after`."""
         turns = (("user", "?"), ("assistant", _ANSWER), ("user", text))
+        options = {name: it for name, it in options.items() if name not in _ABOUT_THE_ENDS}
         rendered, escapes = self.render_chat([{"role": role, "content": it} for role, it in turns], options)
         if _ANSWER not in rendered:
             raise InputError("the chat template drops earlier answers, so a turn cannot be added")

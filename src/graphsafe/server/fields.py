@@ -8,18 +8,16 @@ from graphsafe.errors import InputError, brief
 
 # Clients send these for billing, tracing, routing or speed. None changes the answer.
 _HARMLESS = {
-    *(
-        "metadata",
-        "store",
-        "service_tier",
-        "prediction",
-        "prompt_cache_key",
-        "prompt_cache_retention",
-    ),  # OpenAI
-    *("prompt_cache_options", "request_id", "priority", "guided_decoding_backend", "stream_interval"),  # vLLM
-    *("cache_prompt", "id_slot", "timings_per_token", "return_progress", "keep_alive"),  # llama.cpp, Ollama
-    *("chat_id", "session_id", "id", "background_tasks", "usage", "provider"),  # Open WebUI, OpenRouter
-}
+    # OpenAI
+    "metadata", "store", "service_tier", "prediction", "prompt_cache_key", "prompt_cache_retention",
+    "prompt_cache_options",
+    # vLLM. The last is about its slow tokenizers: no space is ever put between tokens here.
+    "request_id", "priority", "guided_decoding_backend", "stream_interval", "spaces_between_special_tokens",
+    # llama.cpp and Ollama
+    "cache_prompt", "id_slot", "timings_per_token", "return_progress", "keep_alive",
+    # Open WebUI and OpenRouter
+    "chat_id", "session_id", "id", "background_tasks", "usage", "provider",
+}  # fmt: skip
 _NO_CODE = "the server never runs uploaded code"
 # Each with the values that ask for nothing, and advice.
 _UNSUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
@@ -53,7 +51,6 @@ _UNSUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
     "modalities": ((["text"],), "the server gives only text"),
     "verbosity": (("medium",), "ask for that in a message"),
     "include_reasoning": ((True,), "leave the reasoning field unread"),
-    "spaces_between_special_tokens": ((False, True), ""),
     "stream": ((False,), "this route cannot stream"),
     "n": ((1,), "this route has one result"),
 }
