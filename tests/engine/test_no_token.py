@@ -12,6 +12,7 @@ from support.models import (
     holds_nothing,
     oracle,
     oracle_generate,
+    oracle_logits,
     poison,
     random_prompts,
     save_variant,
@@ -23,6 +24,7 @@ from support.tokenizers import byte_tokenizer
 
 from graphsafe import LLM, EngineError
 from graphsafe.cli import run
+from graphsafe.engine.completion import Completion
 from graphsafe.engine.sharing import Sharing
 
 SPOILED = 262
@@ -85,8 +87,40 @@ def test_a_neighbour_with_the_same_start_is_unharmed(llm_and_oracle):
     assert holds_nothing(llm)
 
 
+def test_without_a_second_try_that_neighbour_would_fail_too(spoiled, monkeypatch):
+    monkeypatch.setattr(Completion, "retry_if_borrowed", lambda _: False)
+    results = LLM(spoiled(), device="cpu").generate([BAD, SHARED + OTHER], healthy())
+    assert [it.outputs[0].finish_reason for it in results] == ["error", "error"]
+
+
+def test_that_neighbour_is_scored_and_guided_as_if_it_were_alone(spoiled, device):
+    async def beside_the_bad_one(llm):
+        bad = asyncio.ensure_future(llm.context(BAD).generate(healthy()))
+        guided = greedy(4, logits_processors=[lambda _, logits: logits], logit_bias={SPOILED: -torch.inf})
+        good = asyncio.gather(llm.context(SHARED).score([OTHER]), llm.context(SHARED).generate(guided))
+        return (await asyncio.gather(bad, good, return_exceptions=True))[1]
+
+    model = oracle(spoiled())
+    (score,), (branch,) = asyncio.run(beside_the_bad_one(LLM(spoiled(), device=device, dtype="float32")))
+    logprobs = oracle_logits(model, SHARED, OTHER).log_softmax(1)[range(len(OTHER)), OTHER]
+    assert score == pytest.approx(logprobs.sum().item(), abs=0.01)
+    assert branch.token_ids == oracle_generate(model, SHARED, 4, suppress_tokens=[SPOILED])[0]
+
+
+def test_nan_that_was_left_in_the_cache_unseen_harms_nobody_and_then_goes(spoiled, monkeypatch):
+    """As by a request that is cancelled before its first token."""
+    llm = LLM(spoiled(), device="cpu")
+    with monkeypatch.context() as patch:
+        patch.setattr(Sharing, "distrust", lambda *_: None)
+        llm.generate(BAD, healthy())
+    results = [llm.generate(SHARED + OTHER, healthy())[0] for _ in range(3)]
+    expected = oracle_generate(oracle(spoiled()), SHARED + OTHER, 8, suppress_tokens=[SPOILED])[0]
+    assert tokens_of(results) == [expected] * 3
+    assert [it.num_cached_tokens > 0 for it in results] == [False, False, True]
+
+
 def test_if_its_pages_stayed_in_the_cache_they_would_be_reused(spoiled, monkeypatch):
-    monkeypatch.setattr(Sharing, "distrust", lambda *_: [])
+    monkeypatch.setattr(Sharing, "distrust", lambda *_: None)
     llm = LLM(spoiled(), device="cpu")
     assert [llm.generate(BAD, healthy())[0].num_cached_tokens > 0 for _ in range(2)] == [False, True]
 

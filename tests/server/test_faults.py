@@ -201,10 +201,10 @@ def test_a_reader_that_reads_nothing_is_paused_and_holds_up_nobody(served):
 def test_a_paused_reader_that_leaves_frees_its_place(served):
     def leave(server, stalled, body):
         stalled.close()
-        eventually(lambda: not served.llm._driver.unfinished)
-        return server.call(CHAT, HELLO)[0]
+        eventually(lambda: not served.llm._driver._pumps and holds_nothing(served.llm))
+        return served.llm._driver.loop._unfinished, server.call(CHAT, HELLO)[0]
 
-    assert stall(served.llm, leave)[1] == 200
+    assert stall(served.llm, leave)[1] == ({}, 200)
 
 
 def test_without_the_pause_all_would_be_kept_for_that_reader(served, monkeypatch):

@@ -62,11 +62,17 @@ class Completion(Sequence):
         ignores_ends = params.ignore_eos and not guide  # A grammar has no way to go on past one.
         self._end_tokens = self._stop_tokens if ignores_ends else self._stop_tokens | end_tokens
         self.stop_reason: str | int | None = None
+        # It got NaN from state that it had borrowed, and tries once more with none. It is void
+        # until the steps that were launched with that state have been read.
+        self.retrying = self.void = False
+        self._scored_from = scored_from
         self._streamed_text, self._streamed_tokens = 0, self.prompt_length
 
     @property
     def reusable(self) -> int:
         """A token that is still to be scored needs the logits of the one before it."""
+        if self.retrying:
+            return 0
         if self.prompt_logprobs is not None and len(self.prompt_logprobs) < self.prompt_length:
             return len(self.prompt_logprobs) - 1
         return super().reusable
@@ -91,7 +97,18 @@ class Completion(Sequence):
         """Its logits gave no token. That ends it alone, and what it computed is not to be trusted."""
         self.finish_reason, self.stop_reason, self.cacheable = "error", cause, False
 
+    def retry_if_borrowed(self) -> bool:
+        """After NaN. Within a step, NaN spreads to earlier tokens too, so it may be another prompt's."""
+        if not self.borrowed or len(self.token_ids) > self.given:
+            return False
+        self.retrying, self.void, self.cacheable = True, True, False
+        if self.prompt_logprobs is not None and len(self.token_ids) == self.prompt_length:
+            del self.prompt_logprobs[self._scored_from :]
+        return True
+
     def add_token(self, token: int, ranking: Ranking | None, left: Exit | None = None) -> None:
+        if self.retrying:  # So the fault was in what it borrowed, which must leave the cache when it ends.
+            self.retrying, self.reused = False, 0
         if self.logprobs is not None and ranking is not None:
             entry = self._entry(token, ranking, self.params.logprobs)
             # Not an append: an interrupt may have left an entry whose token was never added.

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from graphsafe.engine.markup import CALL, CALL_END
-from graphsafe.engine.template_rules import TemplateRules, Turn
+from graphsafe.engine.template_rules import REASONING_FIELDS, TemplateRules, Turn
 from graphsafe.errors import InputError, blaming, brief
 
 Tools = list[dict[str, Any]]
@@ -136,12 +136,12 @@ def _with_results_answered(turns: list[Turn]) -> list[Turn]:
 
 def _with_fitted_reasoning(turn: Turn, rules: TemplateRules) -> Turn:
     field, reasoning = rules.reasoning_field, turn.get("reasoning_content") or turn.get("thinking")
-    if not (field and reasoning):
+    if not reasoning:
         return turn
     if rules.has_reasoning_beside_content or not turn["content"]:
-        return {**turn, field: reasoning}
-    rest = {name: value for name, value in turn.items() if name not in ("reasoning_content", "thinking")}
-    return {**rest, field: f"{reasoning}\n\n{turn['content']}", "content": ""}
+        return {**turn, field: reasoning} if field else turn
+    rest = {name: value for name, value in turn.items() if name not in REASONING_FIELDS}
+    return {**rest, field: f"{reasoning}\n\n{turn['content']}", "content": ""} if field else rest
 
 
 def _with_calls_in_text(turn: Turn) -> Turn:

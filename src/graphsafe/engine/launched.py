@@ -36,6 +36,7 @@ class Launched:
     prompts: list[tuple[Completion, int, int, Ranked]] = field(default_factory=list)
     held: dict[Completion, tuple[Row[Completion], Tensor]] = field(default_factory=dict)  # With its logits.
     watched: list[Exit] = field(default_factory=list)
+    voided: list[Completion] = field(default_factory=list)  # Those whose tokens `deliver` threw away.
     progress: Tensor | None = None
     done: Mark | None = None
 
@@ -64,6 +65,10 @@ class Launched:
                 owner.take_back(most - count)
                 if speculator and row.tentative:
                     speculator.observe(owner, most - 1, count - 1)
+            if owner.void or (tokens[first] == NOT_FINITE and owner.retry_if_borrowed()):
+                owner.unread -= count
+                self.voided.append(owner)
+                continue
             for index in range(first, first + count):
                 if tokens[index] < 0:
                     owner.end_unsampled(_CAUSES[tokens[index]])

@@ -183,6 +183,8 @@ class Loop:
         delivered = [completion for it in due for completion in it.deliver(self._speculator)]
         self._counts["generated_tokens"] += len(delivered)
         self._settle(delivered)
+        for completion in (completion for it in due for completion in it.voided):
+            self._queue_again(completion)
         if self._held.logits:
             with self.runner.executor.on_device():
                 self._sample_held()
@@ -199,6 +201,12 @@ class Loop:
             if completion.finish_reason is not None:
                 self._retire(completion)
 
+    def _queue_again(self, completion: Completion) -> None:
+        self._scheduler.remove(completion)
+        completion.void = completion.unread > 0
+        if completion not in self._paused:
+            self._scheduler.add(completion)
+
     def _retire(self, completion: Completion) -> None:
         self._scheduler.remove(completion)
         self._unfinished.pop(completion, None)
@@ -212,6 +220,7 @@ class Loop:
         """Ctrl-C can land anywhere. Tokens already read are sound, and all else follows from them."""
         self._in_flight, self._due, self._held = [], None, HeldRows()
         for completion in self._unfinished:
+            completion.void = False
             if completion.guide:
                 completion.guide.restart()
             if completion.looping:  # An interrupt may have left a depth whose token was never added.

@@ -37,6 +37,7 @@ class Sequence:
 
     cacheable: bool = True  # False once its state may hold NaN.
     given: int = 0  # The tokens that it had when it got its slot.
+    borrowed: int = 0  # Those of them whose state the cache gave it.
     computed: int = 0  # Tokens whose state exists once the launched steps have run.
     drafted: int = 0  # Those of them that a draft model has seen too.
     unread: int = 0  # Tokens that launched steps will sample, and only the device knows.

@@ -113,7 +113,7 @@ class Scheduler(Generic[AnySequence]):
         self.cache.hold(match)
         own = self.cache.take_pages(pages_for(len(sequence.token_ids)) - len(match.shared))
         sequence.slot, sequence.computed = self.cache.take_slot(), match.length
-        sequence.given = len(sequence.token_ids)
+        sequence.given, sequence.borrowed = len(sequence.token_ids), match.length
         self._extend(sequence, match.shared + own, plan)
         if match.page not in (0, own[0]):  # It may have evicted its own source.
             plan.page_copies.append((match.page, own[0]))

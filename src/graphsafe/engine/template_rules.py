@@ -11,7 +11,7 @@ Turn = dict[str, Any]
 Render = Callable[[list[Turn], list[dict[str, Any]] | None], str]
 _MARK = "zqmarkq"
 _SHORT_ID, _LONG_ID = "abcdefghi", "call_0123456789abcdef01234567"
-_REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 _PARAMETERS = {
     "type": "object",
     "properties": {"a": {"type": "string", "description": "d"}},
@@ -100,13 +100,15 @@ class TemplateRules:
     @cached_property
     def reasoning_field(self) -> str | None:
         """Where it looks for the reasoning that led to a call."""
-        return next((it for it in _REASONING_FIELDS if self._keeps_reasoning({it: _MARK})), None)
+        return next((it for it in REASONING_FIELDS if self._keeps_reasoning({it: _MARK})), None)
 
     @cached_property
     def has_reasoning_beside_content(self) -> bool:
-        return not self.reasoning_field or self._keeps_reasoning(
-            {self.reasoning_field: _MARK, "content": "text"}
-        )
+        user, call, result = self._loop(result=_MARK, as_text=self.takes_arguments_as_text)
+        if self.reasoning_field:
+            return self._keeps_reasoning({self.reasoning_field: _MARK, "content": "text"})
+        both = {**call, "reasoning_content": "text", "content": "text"}  # It may refuse what it never shows.
+        return not self.has_results or self._keeps([user, both, result], tools=True)
 
     def has_role(self, role: str) -> bool:
         if role not in self._roles and len(self._roles) < 64:

@@ -90,6 +90,8 @@ class Source:
             config = huggingface_hub.try_to_load_from_cache(self.name, "config.json", revision=self._revision)
             if isinstance(config, str):
                 return Path(config).parent
+            if self._revision:
+                missing = f"{self.name} has no revision {brief(self._revision)} that is cached or"
             raise CheckpointError(f"{missing} that could be fetched: {first_line(error)}") from None
         except hub_errors.RepositoryNotFoundError:
             raise CheckpointError(f"{missing} that you can access") from None
