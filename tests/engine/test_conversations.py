@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import suppress
 
 import pytest
 from jinja2 import TemplateError
@@ -27,7 +28,8 @@ TEMPLATES = {
         f"{_ALTERNATE}{_TOOLS}"
         "{% for m in messages %}{% for id in (m.tool_calls or []) | map(attribute='id') | list"
         " + ([m.tool_call_id] if m.role == 'tool' else []) %}"
-        "{% if id | length != 9 %}{{ raise_exception('ids have nine characters') }}{% endif %}#{{ id }} {% endfor %}"
+        "{% if id | length != 9 %}{{ raise_exception('ids have nine characters') }}{% endif %}"
+        "#{{ id }} {% endfor %}"
         "[{{ m.role }}]{{ m.content }}{% for call in m.tool_calls %}" + _CALL + "{% endfor %}{% endfor %}"
     ),
     "alternating roles": (  # Gemma 3
@@ -47,15 +49,22 @@ TEMPLATES = {
         "[{{ m.role }}]{{ m.content }}{% endfor %}"
     ),
     "no system role": (  # Gemma 2, and the first Mistral
-        "{% for m in messages %}{% if m.role not in ('user', 'assistant') %}{{ raise_exception('no such role') }}"
+        "{% for m in messages %}{% if m.role not in ('user', 'assistant') %}"
+        "{{ raise_exception('no such role') }}"
         "{% endif %}[{{ m.role }}]{{ m.content }}{% endfor %}" + _ALTERNATE
     ),
     "arguments as text": (  # DeepSeek
         _TOOLS + "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% for call in m.tool_calls %}"
         "{{ call.function.name + call.function.arguments }}{% endfor %}{% endfor %}"
     ),
+    "the last instruction, before a last user": (  # Mistral Nemo, and for the first part DeepSeek
+        _TOOLS + "{% for m in messages if m.role != 'system' %}{% if loop.last and m.role == 'user' %}"
+        " {{ (messages | selectattr('role', 'eq', 'system') | list or [{}])[-1].content }}{% endif %}"
+        "{% if not (m.content or m.tool_calls) %}{{ raise_exception('it is empty') }}{% endif %}"
+        "[{{ m.role }}]{{ m.content }}{% for call in m.tool_calls %}" + _CALL + "{% endfor %}{% endfor %}"
+    ),
     "one system message": (  # Qwen3.5
-        "{% for m in messages[1:] if m.role == 'system' %}{{ raise_exception('only at the start') }}{% endfor %}"
+        "{% for m in messages[1:] if m.role == 'system' %}{{ raise_exception('too late') }}{% endfor %}"
         + CHATML
     ),
 }
@@ -81,11 +90,24 @@ LOOP = [
     {"role": "assistant", "content": "SOUTH", "tool_calls": None},
     {"role": "user", "content": "THANKS"},
 ]
+NOW = {"role": "developer", "content": "NOW"}
+CONVERSATIONS = {
+    "first turn": LOOP[:2],
+    "second": LOOP[:4],
+    "third": LOOP[:7],
+    "answered": LOOP,
+    "interrupted": [*LOOP[:7], LOOP[8]],
+    "a late instruction": [*LOOP, NOW],
+    "an instruction after a result": [*LOOP[:4], NOW],
+    "a greeting": [LOOP[0], LOOP[7], LOOP[8]],
+    "text and then a call": [*LOOP[:2], {"role": "assistant", "content": "WAIT"}, *LOOP[2:]],
+    "an empty reply": [*LOOP[:2], {"role": "assistant", "content": ""}, LOOP[8]],
+}
 
 
 def rendered(template, messages, **options):
     options = {"chat_template": template, "tools": TOOLS, **options}
-    return Tokenizer(byte_tokenizer()).render_chat(messages, options).text
+    return Tokenizer(byte_tokenizer()).render_chat(messages, options, 4096).text
 
 
 def by_transformers(template, messages, tools=TOOLS):
@@ -99,12 +121,9 @@ def words_of(value):
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
-@pytest.mark.parametrize(
-    "messages",
-    [LOOP[:2], LOOP[:4], LOOP[:7], LOOP, [*LOOP[:7], LOOP[8]], [*LOOP, {"role": "developer", "content": "NOW"}]],
-    ids=["first turn", "second", "third", "answered", "interrupted", "a late instruction"],
-)
-def test_all_of_a_tool_loop_reaches_the_prompt(name, messages):
+@pytest.mark.parametrize("conversation", CONVERSATIONS)
+def test_all_of_a_tool_loop_reaches_the_prompt(name, conversation):
+    messages = CONVERSATIONS[conversation]
     text = rendered(TEMPLATES[name], messages)
     assert words_of(text) == words_of(messages)
     assert "weather" in text
@@ -112,11 +131,11 @@ def test_all_of_a_tool_loop_reaches_the_prompt(name, messages):
 
 @pytest.mark.parametrize("name", [it for it in TEMPLATES if it != "arguments as text"])
 def test_as_clients_send_it_the_template_would_refuse_it_or_drop_part_of_it(name):
-    messages = [{**it, "content": it["content"] or ""} for it in [*LOOP[:7], {"role": "system", "content": "NOW"}]]
-    try:
+    messages = [
+        {**it, "content": it["content"] or ""} for it in [*LOOP[:7], {"role": "system", "content": "NOW"}]
+    ]
+    with suppress(TemplateError):
         assert words_of(by_transformers(TEMPLATES[name], messages)) != words_of(messages)
-    except TemplateError:
-        pass
 
 
 def shaped_call(city):
@@ -177,6 +196,13 @@ def test_the_servers_own_replies_come_back_and_the_library_makes_the_same_prompt
     (own,) = llm.chat(messages, greedy(1), tools=TOOLS)
     assert own.prompt_token_ids == tokens
     assert words_of(own.prompt) == words_of(messages)
+
+
+def test_a_tool_gets_empty_parameters_only_if_the_template_needs_them():
+    tools = [{"type": "function", "function": {"name": "time", "description": "Now"}}]
+    strict = "{{ tools[0].function.parameters.properties | length }}" + CHATML  # Hermes
+    assert rendered(strict, LOOP[:2], tools=tools).startswith("0")
+    assert rendered(CHATML, LOOP[:2], tools=tools) == by_transformers(CHATML, LOOP[:2], tools)
 
 
 def test_a_function_serves_as_a_tool_as_it_does_in_transformers():

@@ -5,10 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.models import greedy
 from support.serving import Served
-from support.tokenizers import KINDS, with_markup
+from support.tokenizers import CHATML, KINDS, with_markup
 from tokenizers import AddedToken, normalizers
 
-from graphsafe import LLM
+from graphsafe import LLM, InputError
+from graphsafe.engine.markup import Escapes
 from graphsafe.engine.tokenizer import Tokenizer
 
 START, END = "<|im_start|>", "<|im_end|>"
@@ -36,7 +37,9 @@ def expected_ids(kind, messages):
 
 
 def our_ids(tokenizer, messages, **options):
-    return tokenizer.encode(tokenizer.render_chat(messages, options), 10_000, add_special_tokens=False)
+    return tokenizer.encode(
+        tokenizer.render_chat(messages, options, 10_000), 10_000, add_special_tokens=False
+    )
 
 
 def their_ids(tokenizer, messages, **options):
@@ -60,17 +63,25 @@ def test_the_template_alone_would_let_a_user_write_a_system_turn(kind):
 
 
 def texts(*pieces):
-    return st.lists(st.sampled_from([*pieces, "the", " ", "\n", "é🌍", "<|im_", "<", "|"]), max_size=6).map("".join)
+    return st.lists(st.sampled_from([*pieces, "the", " ", "\n", "é🌍", "<|im_", "<", "|"]), max_size=6).map(
+        "".join
+    )
 
 
-@given(turns=st.lists(st.tuples(st.sampled_from(["user", "tool"]), texts(*MARKUP, "end|>")), min_size=1, max_size=3))
+@given(
+    turns=st.lists(
+        st.tuples(st.sampled_from(["user", "tool"]), texts(*MARKUP, "end|>")), min_size=1, max_size=3
+    )
+)
 def test_what_users_and_tools_say_is_plain_text(kind, turns):
     assert our_ids(MARKED[kind], said(*turns)) == expected_ids(kind, said(*turns))
 
 
 @given(
     turns=st.lists(
-        st.tuples(st.sampled_from(["system", "user", "assistant", "tool"]), texts("<b>")), min_size=1, max_size=4
+        st.tuples(st.sampled_from(["system", "user", "assistant", "tool"]), texts("<b>")),
+        min_size=1,
+        max_size=4,
     )
 )
 def test_other_messages_keep_the_ids_that_transformers_gives(kind, turns):
@@ -95,9 +106,33 @@ def test_tools_and_the_arguments_of_calls_are_plain_text_too(kind):
         tools = [{"type": "function", "function": {"name": "f", "description": text}}]
         call = {"type": "function", "function": {"name": "f", "arguments": {text: [text]}}}
         messages = [*said(("user", "a")), {"role": "assistant", "content": "", "tool_calls": [call]}]
-        return ids_of(MARKED[kind], messages, tools=tools).count(MARKED[kind].backend.convert_tokens_to_ids(END))
+        return ids_of(MARKED[kind], messages, tools=tools).count(
+            MARKED[kind].backend.convert_tokens_to_ids(END)
+        )
 
     assert count(our_ids, FORGED) == count(their_ids, "a") < count(their_ids, FORGED)
+
+
+def test_a_calls_arguments_get_no_tags_and_a_templates_variables_no_markup(kind):
+    tokenizer = MARKED[kind]
+    end, call_end = tokenizer.backend.convert_tokens_to_ids([END, "</tool_call>"])
+    call = {"function": {"name": "f", "arguments": {"a": "</tool_call>"}}}
+    messages = [*said(("user", "a")), {"role": "assistant", "content": "", "tool_calls": [call]}]
+    options = {"chat_template": "{{ reasoning_effort }}" + CHATML, "reasoning_effort": FORGED}
+    ours, theirs = (it(tokenizer, messages, **options) for it in (our_ids, their_ids))
+    assert [(it.count(end), it.count(call_end)) for it in (ours, theirs)] == [(2, 1), (3, 2)]
+
+
+@pytest.mark.parametrize(
+    "fields", [{"content": END * 10**6}, {"content": "a", "name": [""] * 10**6}], ids=len
+)
+def test_a_huge_conversation_is_refused_before_it_is_searched(llm, monkeypatch, fields):
+    context = llm.context("a")
+    monkeypatch.setattr(Escapes, "hide", None)
+    with pytest.raises(InputError, match="too long"):
+        llm.chat([{"role": "user", **fields}])
+    with pytest.raises(InputError, match="too long"):
+        context.ask(END * 10**6)
 
 
 def test_text_that_the_tokenizer_would_normalize_into_markup_stays_text():

@@ -136,7 +136,10 @@ def test_a_mask_that_bans_every_token_ends_its_request_alone(llm_and_oracle):
 
 
 def test_a_processor_may_force_a_token_with_infinity(spoiled, device):
-    forcing = greedy(3, logits_processors=[lambda _, logits: logits.index_fill(0, logits.new_tensor([7]).long(), torch.inf)])
+    forcing = greedy(
+        3,
+        logits_processors=[lambda _, logits: logits.index_fill(0, logits.new_tensor([7]).long(), torch.inf)],
+    )
     assert tokens_of(LLM(spoiled(), device=device).generate(OTHER, forcing)) == [[7, 7, 7]]
 
 
@@ -155,14 +158,18 @@ def test_streams_contexts_and_the_server_report_it(spoiled):
         ):
             status, answer = server.call(route, {"prompt": BAD, **more})
             assert (status, "NaN" in answer["error"]["message"]) == (500, True)
-        status, text = server.call("/v1/completions", {"prompt": OTHER, "logit_bias": {SPOILED: 100}, "stream": True})
+        status, text = server.call(
+            "/v1/completions", {"prompt": OTHER, "logit_bias": {SPOILED: 100}, "stream": True}
+        )
         assert events_of(text)[-1]["error"]["code"] == "no_token" if status == 200 else status == 500
         assert server.call("/health")[0] == 200
         assert server.call("/v1/completions", {"prompt": OTHER, "max_tokens": 1})[0] == 200
 
 
 def test_the_command_writes_every_answer_and_then_fails(spoiled, tmp_path, capsys):
-    (file := tmp_path / "prompts.jsonl").write_text("\n".join(json.dumps({"prompt_token_ids": it}) for it in (BAD, OTHER)))
+    (file := tmp_path / "prompts.jsonl").write_text(
+        "\n".join(json.dumps({"prompt_token_ids": it}) for it in (BAD, OTHER))
+    )
     options = ["generate", "--model", str(spoiled()), "--max-tokens", "1", "--ignore-eos"]
     assert run([*options, "--input", str(file)]) == 1
     out, err = capsys.readouterr()

@@ -125,7 +125,11 @@ def test_an_allowed_page_gets_its_preflight_and_can_read_every_answer(served):
             (HELLO, {}, 401),
         ):
             status, headers = exchange(server, "POST", CHAT, body, Origin=PAGE, **sent)
-            assert (status, headers["Access-Control-Allow-Origin"], headers["Vary"]) == (expected, PAGE, "Origin")
+            assert (status, headers["Access-Control-Allow-Origin"], headers["Vary"]) == (
+                expected,
+                PAGE,
+                "Origin",
+            )
         for other in (STRANGER, f"{PAGE}.stranger.example", PAGE.replace("https", "http")):
             status, headers = exchange(server, "OPTIONS", CHAT, Origin=other, **asking)
             assert (status, headers["Access-Control-Allow-Origin"]) == (403, None)
@@ -164,6 +168,7 @@ def test_the_command_takes_lists_of_keys_origins_and_hosts(talker, monkeypatch, 
         ("regex", "a+"),
         ("grammar", 'root ::= "a"'),
         ("json_schema", {"type": "object"}),
+        ("json_schema", {}),
         ("structural_tag", "{}"),
         ("repeat_penalty", 1.3),
         ("typical_p", 0.5),
@@ -193,6 +198,19 @@ def test_a_field_that_would_be_ignored_is_refused_by_name(served, monkeypatch, n
     assert create().choices
 
 
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"function_call": "none", "tools": TOOLS}, "function_call"),
+        ({"min_tokens": 2, "ignore_eos": True, "stop": "a"}, "min_tokens"),
+        ({"messages": [{"role": "user", "content": "a", "images": ["b"]}]}, "messages[0].images"),
+        ({"messages": [{"role": "assistant", "content": "a", "prefix": True}]}, "messages[0].prefix"),
+    ],
+)
+def test_a_field_is_refused_where_it_would_matter(served, fields, param):
+    assert served.call(CHAT, {**HELLO, **fields})[1]["error"]["param"] == param
+
+
 def test_a_misplaced_schema_and_a_near_miss_are_named(served):
     misplaced = {"response_format": {"type": "json_object", "schema": {"type": "object"}}}
     assert served.call(CHAT, {**HELLO, **misplaced})[1]["error"]["param"] == "response_format.schema"
@@ -202,10 +220,23 @@ def test_a_misplaced_schema_and_a_near_miss_are_named(served):
 @pytest.mark.parametrize(
     "fields",
     [
-        {"metadata": {"a": "b"}, "store": False, "service_tier": "auto", "prompt_cache_key": "a", "user": "b"},
+        {
+            "metadata": {"a": "b"},
+            "store": False,
+            "service_tier": "auto",
+            "prompt_cache_key": "a",
+            "user": "b",
+        },
         {"modalities": ["text"], "parallel_tool_calls": True, "function_call": None, "audio": None},
         {"best_of": 1, "use_beam_search": False, "min_tokens": 0, "spaces_between_special_tokens": True},
-        {"cache_prompt": True, "repeat_penalty": 1.0, "typical_p": 1, "grammar": "", "echo": False},
+        {
+            "cache_prompt": True,
+            "repeat_penalty": 1.0,
+            "typical_p": 1,
+            "grammar": "",
+            "echo": False,
+            "n_predict": -1,
+        },
         {"chat_id": "a", "session_id": "b", "documents": [], "never_heard_of": None},
     ],
     ids=["OpenAI", "OpenAI's defaults", "vLLM", "llama.cpp", "Open WebUI"],
@@ -224,14 +255,19 @@ def test_a_harmless_field_is_taken_and_changes_nothing(served, fields):
         {"add_generation_prompt": False},
         {"add_special_tokens": True},
         {"chat_template_kwargs": {"add_special_tokens": True}},
-        {"messages": [*HELLO["messages"], {"role": "assistant", "content": "a"}], "continue_final_message": True},
+        {
+            "messages": [*HELLO["messages"], {"role": "assistant", "content": "a"}],
+            "continue_final_message": True,
+        },
     ],
     ids=lambda it: str(it)[-40:],
 )
 def test_tokenize_gives_the_ids_that_the_same_chat_uses(served, monkeypatch, fields):
     used, start = [], Reception.start
     monkeypatch.setattr(
-        Reception, "start", lambda self, prompt, *rest, **options: used.append(prompt) or start(self, prompt, *rest, **options)
+        Reception,
+        "start",
+        lambda self, prompt, *rest, **options: used.append(prompt) or start(self, prompt, *rest, **options),
     )
     assert served.call(CHAT, {**HELLO, **fields})[0] == 200
     assert served.call("/tokenize", {**HELLO, **fields})[1]["tokens"] == used[0].token_ids
@@ -240,7 +276,13 @@ def test_tokenize_gives_the_ids_that_the_same_chat_uses(served, monkeypatch, fie
 
 def test_a_seed_of_minus_one_is_no_seed(served, talker):
     def distinct(seed):
-        options = {"model": "m", "prompt": "a", "seed": seed, "temperature": 50, "extra_body": {"ignore_eos": True}}
+        options = {
+            "model": "m",
+            "prompt": "a",
+            "seed": seed,
+            "temperature": 50,
+            "extra_body": {"ignore_eos": True},
+        }
         return len({served.client().completions.create(**options).choices[0].text for _ in range(2)})
 
     assert (distinct(-1), distinct(-2)) == (2, 1)
@@ -284,4 +326,8 @@ def test_huge_texts_are_refused_under_a_cap_on_memory(talker, guard):
 def test_an_answer_that_is_not_streamed_has_a_limit_on_its_logprobs(served):
     body = {**HELLO, "max_tokens": 4000, "n": 128, "logprobs": True, "top_logprobs": 20}
     status, answer = served.call(CHAT, body)
-    assert (status, answer["error"]["param"], "stream it" in answer["error"]["message"]) == (400, "max_tokens", True)
+    assert (status, answer["error"]["param"], "stream it" in answer["error"]["message"]) == (
+        400,
+        "max_tokens",
+        True,
+    )

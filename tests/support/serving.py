@@ -63,8 +63,10 @@ class Served:
 
     @contextmanager
     def saying(self, text):
-        """Makes the model write this text or these ids and then end, through the real sampler and detokenizer."""
-        ids = self.llm.get_tokenizer().encode(text, add_special_tokens=False) if isinstance(text, str) else text
+        """Makes the model write this text or these ids and end, through the real sampler."""
+        ids = (
+            self.llm.get_tokenizer().encode(text, add_special_tokens=False) if isinstance(text, str) else text
+        )
         script, real = [*ids, 2], Reception.resolve
 
         def force(tokens, logits):

@@ -56,7 +56,7 @@ CHATML = (
 
 
 def with_markup(tokenizer, template=CHATML):
-    """As Qwen's: turns are marked by special tokens, and calls and thoughts by added ones. `<b>` is a word."""
+    """As Qwen's: special tokens mark turns, and added ones calls and thoughts. `<b>` is a word."""
     tokenizer.add_tokens(["<|im_start|>", "<|im_end|>"], special_tokens=True)
     words = ("<tool_call>", "</tool_call>", "<think>", "</think>", "<b>")
     tokenizer.add_tokens([AddedToken(it, normalized=False) for it in words])

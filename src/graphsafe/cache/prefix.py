@@ -154,7 +154,7 @@ class PrefixCache:
                     self._refresh(entry)
 
     def discard(self, variant: Hashable, tokens: Sequence[int], start: int) -> set[int]:
-        """Drop all that is remembered of these tokens past the first `start`. Returns the pages that held it."""
+        """Drop what is remembered of these tokens past the first `start`, and return its pages."""
         entry, doomed = self._roots.get(variant), list[_Entry]()
         for at in range(0, len(tokens) + 1, PAGE_TOKENS):
             if entry is None:

@@ -117,7 +117,9 @@ def _answer_all(
     failures: list[str] = []
     with closing(results), _writer(output) as write:
         for entry, result in zip(entries, results, strict=True):
-            failures += (f"{entry.place}: {it.stop_reason}" for it in result.outputs if it.finish_reason == "error")
+            failures += (
+                f"{entry.place}: {it.stop_reason}" for it in result.outputs if it.finish_reason == "error"
+            )
             for record in _records(entry, result):
                 write(json.dumps(record, ensure_ascii=escaped).translate(_ESCAPES) + "\n")
     seconds, tokens = time.perf_counter() - started, llm.stats().generated_tokens - before.generated_tokens

@@ -7,11 +7,12 @@ from collections.abc import Callable, Hashable
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from graphsafe.engine.detokenizer import Detokenizer, Span
+from graphsafe.engine.detokenizer import Detokenizer
 from graphsafe.engine.grammars import Guide
 from graphsafe.engine.outputs import CompletionOutput, Delta, Logprob, Logprobs
 from graphsafe.engine.params import SamplingParams
 from graphsafe.engine.plans import Exit, Looping, Sequence
+from graphsafe.engine.stop_rules import StopRule
 from graphsafe.engine.tokenizer import Tokenizer
 from graphsafe.errors import InputError
 
@@ -44,6 +45,7 @@ class Completion(Sequence):
         scored_from: int = 1,
         looping: Looping | None = None,
         opens_reply: bool = False,
+        stop_rule: StopRule | None = None,
     ) -> None:
         guided = bool(guide or params.logits_processors)
         super().__init__(list(prompt_ids), max_length, variant, branch_points, guided, looping)
@@ -56,7 +58,7 @@ class Completion(Sequence):
         if params.prompt_logprobs is not None and index == 0:
             self.prompt_logprobs = [None] * scored_from
         self.logprobs: list[Logprobs] | None = None if params.logprobs is None else []
-        self.stop_span: Span | None = None  # If set before it starts, stop strings count only there.
+        self.stop_rule = stop_rule
         self._tokenizer, self._opens_reply, self._streamed_end = tokenizer, opens_reply, False
         self._stop_tokens = frozenset(params.stop_token_ids or ())
         ignores_ends = params.ignore_eos and not guide  # A grammar has no way to go on past one.
@@ -209,7 +211,7 @@ class Completion(Sequence):
             self.token_ids[: self.prompt_length],
             self.params,
             opens_reply=self._opens_reply,
-            stop_span=self.stop_span,
+            stop_rule=self.stop_rule,
         )
 
     def _read_text(self, *, final: bool) -> Detokenizer | None:

@@ -123,13 +123,13 @@ class Context:
         if not isinstance(text, str):
             raise InputError(f"ask takes a string, not {brief(text)}")
         tokenizer, ended = self._scope.reception.tokenizer, replace(self, _unfinished=None)
+        limit = self._scope.reception.max_length
         if self._chat is None or tokenizer is None:
             paragraph = f"\n\n{text}\n"
-            return ended._extended(tokenizer.as_plain_text(paragraph) if tokenizer else paragraph)
+            return ended._extended(tokenizer.as_plain_text(paragraph, limit) if tokenizer else paragraph)
         written = tokenizer.decode(self._tokens[-1:]) if self._tokens[-1] in self.end_tokens else ""
-        return replace(
-            ended._extended(tokenizer.render_next_turn(text, self._chat, after=written)), _opens_reply=True
-        )
+        turn = tokenizer.render_next_turn(text, self._chat, limit, after=written)
+        return replace(ended._extended(turn), _opens_reply=True)
 
     async def generate(self, params: SamplingParams | None = None) -> list[Branch]:
         """`params.n` branches."""
@@ -177,7 +177,9 @@ class Context:
 
     def _child(self, more: list[int], unfinished: tuple[Constraint, int] | None) -> Context:
         forks = (*self._forks, len(self) - 1)[-_REMEMBERED_FORKS:]
-        return Context(self._scope, (*self._tokens, *more), self._chat, forks, unfinished)
+        return Context(
+            self._scope, (*self._tokens, *more), self._chat, forks, unfinished, self._opens_reply and not more
+        )
 
     def _start(self, params: SamplingParams, **options: Any) -> list[Completion]:
         prompt = Prompt(None, self.token_ids, self._opens_reply)

@@ -6,7 +6,6 @@ import hashlib
 import json
 from collections.abc import Mapping
 from contextlib import suppress
-from itertools import pairwise
 from typing import Any
 
 import msgspec
@@ -17,7 +16,7 @@ from graphsafe.errors import InputError, blaming, brief
 
 Tools = list[dict[str, Any]]
 INSTRUCTIONS, RESULTS = ("system", "developer"), ("tool", "ipython")
-_SHORT_ID_LENGTH = 9
+_SHORT_ID_LENGTH, _FILLER = 9, "..."
 
 
 def read_turns(messages: object) -> list[Turn]:
@@ -56,10 +55,12 @@ def fitted(turns: list[Turn], tools: Tools, rules: TemplateRules) -> tuple[list[
             raise InputError(f"the chat template has no role {brief(role)}", field="messages")
     if tools and not rules.has_tools:
         turns, tools = _with_tools_in_text(turns, tools), []
+    elif tools and rules.needs_parameters:
+        tools = [*map(_with_parameters, tools)]
     if any("tool_calls" in turn or turn["role"] in RESULTS for turn in turns):
         turns = _with_fitted_calls(turns, rules)
     turns = _with_fitted_instructions(turns, rules)
-    return _alternating(turns) if rules.must_alternate else turns, tools
+    return _with_gaps_filled(_alternating(turns) if rules.must_alternate else turns, rules), tools
 
 
 def _turn(message: object, place: str) -> Turn:
@@ -70,8 +71,8 @@ def _turn(message: object, place: str) -> Turn:
     turn = {name: value for name, value in message.items() if value is not None}
     with blaming(f"{place}.content"):
         turn["content"] = _text_of(turn.get("content", "" if turn["role"] == "assistant" else None))
-    if "reasoning" in turn:
-        turn.setdefault("reasoning_content", turn["reasoning"])
+    if "reasoning" in turn and not turn.get("reasoning_content"):
+        turn["reasoning_content"] = turn["reasoning"]
     if not isinstance(turn.get("reasoning_content", ""), str):
         raise InputError("a message's reasoning must be text", field=f"{place}.reasoning")
     if calls := turn.pop("tool_calls", None):  # Templates ask whether the field exists.
@@ -96,7 +97,9 @@ def _text_of(content: object) -> str:
 def _call(call: Any, place: str) -> dict[str, Any]:
     function = call.get("function") if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
-        raise InputError(f"each tool call needs a function with a name, unlike {brief(call)}", field=f"{place}.function")
+        raise InputError(
+            f"each tool call needs a function with a name, unlike {brief(call)}", field=f"{place}.function"
+        )
     arguments = function.get("arguments") or {}
     if isinstance(arguments, str):  # Clients send them as JSON text, and templates encode them again.
         with suppress(msgspec.DecodeError, RecursionError, UnicodeError):
@@ -111,8 +114,6 @@ def _with_fitted_calls(turns: list[Turn], rules: TemplateRules) -> list[Turn]:
         turns = [_with_fitted_reasoning(it, rules) if "tool_calls" in it else it for it in turns]
         turns = turns if rules.has_several_calls else _with_one_call_a_turn(turns)
         turns = [*map(_with_arguments_as_text, turns)] if rules.takes_arguments_as_text else turns
-    if rules.has_results and not rules.has_user_after_results:
-        turns = _with_results_answered(turns)
     if rules.needs_short_ids:
         turns = [*map(_with_short_ids, turns)]
     return [_as_result(it, rules) if it["role"] in RESULTS else it for it in turns]
@@ -124,14 +125,25 @@ def _as_result(turn: Turn, rules: TemplateRules) -> Turn:
     return turn if turn["role"] == "tool" or rules.has_role(turn["role"]) else {**turn, "role": "tool"}
 
 
-def _with_results_answered(turns: list[Turn]) -> list[Turn]:
-    """A user who interrupts a loop speaks right after a result."""
-    answered = turns[:1]
-    for before, turn in pairwise(turns):
-        if before["role"] in RESULTS and turn["role"] == "user":
-            answered.append({"role": "assistant", "content": "..."})  # An empty one may be refused.
-        answered.append(turn)
-    return answered
+def _with_parameters(tool: dict[str, Any]) -> dict[str, Any]:
+    none = {"parameters": {"type": "object", "properties": {}}}
+    return {**tool, "function": {**none, **tool["function"]}} if "function" in tool else tool
+
+
+def _with_gaps_filled(turns: list[Turn], rules: TemplateRules) -> list[Turn]:
+    """For a template that refuses a greeting, a user who interrupts a tool loop, or an empty reply."""
+    filled: list[Turn] = []
+    for at, turn in enumerate(turns):
+        role, is_last = turn["role"], at == len(turns) - 1
+        if role == "assistant":
+            if all(it["role"] in INSTRUCTIONS for it in filled) and not rules.has_opening_reply:
+                filled.append({"role": "user", "content": _FILLER})
+            if not (turn["content"] or "tool_calls" in turn or is_last or rules.has_empty_reply):
+                turn = {**turn, "content": _FILLER}
+        elif role == "user" and at and filled[-1]["role"] in RESULTS and not rules.has_user_after_results:
+            filled.append({"role": "assistant", "content": _FILLER})
+        filled.append(turn)
+    return filled
 
 
 def _with_fitted_reasoning(turn: Turn, rules: TemplateRules) -> Turn:
@@ -206,7 +218,7 @@ def _with_fitted_instructions(turns: list[Turn], rules: TemplateRules) -> list[T
         turns = [{**it, "role": "system"} if it["role"] == "developer" else it for it in turns]
     text = "\n\n".join(turn["content"] for turn in turns if turn["role"] in INSTRUCTIONS)
     others = [turn for turn in turns if turn["role"] not in INSTRUCTIONS]
-    ends_in_result = turns[-1]["role"] in RESULTS
+    ends_in_result = bool(others) and others[-1]["role"] in RESULTS
     if not rules.has_system or (ends_in_result and not rules.keeps_system_after_results):
         users = [at for at, turn in enumerate(others) if turn["role"] == "user"]
         if not users:
@@ -223,15 +235,20 @@ def _with_fitted_instructions(turns: list[Turn], rules: TemplateRules) -> list[T
 
 
 def _alternating(turns: list[Turn]) -> list[Turn]:
-    """Neighbours of one role become one turn. Calls and results do not count in any template's rule."""
+    """Neighbours of one role become one turn. Results do not count in any template's rule."""
     merged: list[Turn] = []
     for turn in turns:
         last = merged[-1] if merged else {}
-        is_plain = (
-            turn["role"] in ("user", "assistant") and "tool_calls" not in turn and "tool_calls" not in last
-        )
-        if is_plain and last.get("role") == turn["role"]:
-            merged[-1] = {**last, "content": f"{last['content']}\n\n{turn['content']}"}
+        if (
+            last.get("role") == turn["role"]
+            and turn["role"] in ("user", "assistant")
+            and "tool_calls" not in last
+        ):
+            merged[-1] = {
+                **last,
+                **turn,
+                "content": "\n\n".join(filter(None, (last["content"], turn["content"]))),
+            }
         else:
             merged.append(turn)
     return merged

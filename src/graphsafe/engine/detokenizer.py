@@ -1,16 +1,16 @@
 """Tokens to text, a few at a time, with stop strings."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import takewhile
 from operator import eq
 
 from graphsafe.engine.params import SamplingParams
+from graphsafe.engine.stop_rules import MARKS, StopRule
 from graphsafe.engine.tokenizer import Tokenizer
 
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 _CONTEXT_TOKENS = 4
-Span = Callable[[str], tuple[int, int]]  # The part of a text in which stop strings count.
 
 
 def length_before_partial(text: str, markers: Iterable[str]) -> int:
@@ -34,17 +34,18 @@ class Detokenizer:
         params: SamplingParams,
         *,
         opens_reply: bool = False,
-        stop_span: Span | None = None,
+        stop_rule: StopRule | None = None,
     ) -> None:
-        self._tokenizer, self._params, self._stop_span = tokenizer, params, stop_span
+        self._tokenizer, self._params, self._rule = tokenizer, params, stop_rule
         self._stops = tuple(params.stop or ())
         self._skipped = tokenizer.special if params.skip_special_tokens else {}
-        # Special tokens that are part of a stop string are decoded to be searched, and then left out.
-        self._sought = (
-            {token: it for token, it in self._skipped.items() if any(it in stop for stop in self._stops)}
-            if self._stops
-            else {}
-        )
+        # Special tokens that a stop string or its rule needs are decoded to be searched, and then left out.
+        self._sought = {
+            token: it
+            for token, it in (self._skipped.items() if self._stops else ())
+            if any(it in stop for stop in self._stops) or (stop_rule and it in MARKS)
+        }
+        self._doubt: int | None = None  # Where a stop string is that may yet turn out to count.
         self._read = len(prompt_ids)  # The tokens before this are settled.
         self._partial = 0  # How much of the later tokens' text is in `_text` already.
         self._lead: list[int] = []
@@ -70,12 +71,15 @@ class Detokenizer:
     @property
     def safe_text(self) -> str:
         """What no later token can turn into part of a stop string."""
-        safe = self._text[: length_before_partial(self._text, self._stops)]
+        safe = self._text[: length_before_partial(self._text, self._stops)][: self._doubt]
         return self._shown(safe[: length_before_partial(safe, self._sought.values())])
 
     def advance(self, token_ids: Sequence[int], end: int, *, final: bool) -> None:
         """Extend `text` to cover `token_ids[:end]`, except for a character whose bytes are still to come."""
-        if self.stop is not None or end <= self._read:
+        if self.stop is not None:
+            return
+        if end <= self._read:
+            self._cut_at_stop(len(self._text), final=final)
             return
         known = self._decode(token_ids[self._context : self._read])
         whole = self._decode(token_ids[self._context : end])
@@ -86,15 +90,25 @@ class Detokenizer:
         self._partial = max(self._partial, len(complete))
         if fresh and complete == fresh:
             self._context, self._read, self._partial = self._read, end, 0
-        self._cut_at_stop(searched)
+        self._cut_at_stop(searched, final=final)
 
-    def _cut_at_stop(self, searched: int) -> None:
-        text = self._text
-        first, end = self._stop_span(text) if self._stop_span and self._stops else (0, len(text))
-        found = ((text.find(stop, max(first, searched - len(stop) + 1), end), stop) for stop in self._stops)
-        if matches := [(start, stop) for start, stop in found if start >= 0]:
-            start, self.stop = min(matches)
-            self._text = text[:start]
+    def _cut_at_stop(self, searched: int, *, final: bool) -> None:
+        searched, self._doubt = searched if self._doubt is None else self._doubt, None
+        for start, stop in sorted(self._matches(searched)):
+            counts = self._rule.counts(self._text, start) if self._rule else True
+            if counts is None and not final:
+                self._doubt = start
+                return
+            if counts is not False:
+                self._text, self.stop = self._text[:start], stop
+                return
+
+    def _matches(self, searched: int) -> Iterator[tuple[int, str]]:
+        for stop in self._stops:
+            start = max(0, searched - len(stop) + 1)
+            while (start := self._text.find(stop, start)) >= 0:
+                yield start, stop
+                start += 1
 
     def _shown(self, text: str) -> str:
         return re.sub("|".join(map(re.escape, self._sought.values())), "", text) if self._sought else text

@@ -1,8 +1,8 @@
 """Keeps the text of messages from becoming control tokens, which only the chat template may write.
 
-Before the template runs, each spelling of such a token is swapped for a placeholder. Afterwards, the template's
-own tokens are swapped for secret names, the placeholders are swapped back, and a tokenizer that knows the
-tokens only by those names reads the result.
+Before the template runs, each spelling of such a token is swapped for a placeholder. Afterwards, the
+template's own tokens are swapped for secret names, the placeholders are swapped back, and a tokenizer that
+knows the tokens only by those names reads the result.
 """
 
 from __future__ import annotations
@@ -20,8 +20,11 @@ from graphsafe.errors import InputError
 THINK, THINK_END = "<think>", "</think>"
 CALL, CALL_END = "<tool_call>", "</tool_call>"
 TAGS = (THINK, THINK_END, CALL, CALL_END)  # A model writes these inside its reply, so a reply may hold them.
+CHANNEL, MESSAGE = "<|channel|>", "<|message|>"
+MESSAGE_ENDS = ("<|end|>", "<|call|>", "<|return|>")
 # Other added tokens, such as Gemma's `<table>`, are only words that the model knows.
 _LOOKS_LIKE_CONTROL = re.compile(r"<[|\uff5c].+>|<.+[|\uff5c]>|\[/?[A-Z_]{3,}\]|</?(think|tool_\w+)>")
+_PART = 1 << 15
 
 
 class Markup:
@@ -34,8 +37,12 @@ class Markup:
             for token, it in self._added.items()
             if it.special or _LOOKS_LIKE_CONTROL.fullmatch(it.content) or _is_tag_in(it.content, template)
         }
-        special = {self._added[it].content for it in self.tokens.values() if self._added[it].special}
-        self.everywhere, self.in_replies = _any_of(self.tokens), _any_of(special.difference(TAGS))
+        control = {
+            it
+            for it, token in self.tokens.items()
+            if self._added[token].special or _LOOKS_LIKE_CONTROL.fullmatch(it)
+        }
+        self.everywhere, self.in_replies = _any_of(self.tokens), _any_of(control.difference(TAGS))
         secret = secrets.token_hex(12)
         self._names = {content: f"q{secret}x{token}q" for content, token in self.tokens.items()}
 
@@ -44,7 +51,9 @@ class Markup:
         normalizer = getattr(getattr(self._backend, "backend_tokenizer", None), "normalizer", None)
         if normalizer is None or not self._normalized:
             return False
-        return self._normalized.search(normalizer.normalize_str(text)) is not None
+        # In overlapping parts, as normalizing takes a hundred times the text's size in memory.
+        parts = (text[at : at + _PART + _PART // 8] for at in range(0, len(text), _PART))
+        return any(self._normalized.search(normalizer.normalize_str(it)) for it in parts)
 
     def with_secret_names(self, text: str) -> str:
         return self.everywhere.sub(lambda found: self._names[found[0]], text)
@@ -95,6 +104,14 @@ class Escapes:
         self.markup, self.needed = markup, False
         self._stem = f"z{secrets.token_hex(8)}x"  # Letters and digits, which no filter of a template changes.
         self._hidden: dict[str, str] = {}
+
+    def hide_turn(self, turn: dict[str, Any]) -> dict[str, Any]:
+        """A call's arguments get no tags, as a model copies users' text into them."""
+        in_reply = turn["role"] in ("assistant", "system", "developer")
+        return {
+            self.hide(name): self.hide(it, in_reply=in_reply and name != "tool_calls")
+            for name, it in turn.items()
+        }
 
     def hide(self, value: Any, *, in_reply: bool = False) -> Any:
         """In every string, however deep it lies. A reply keeps the tags that a model writes."""

@@ -64,7 +64,7 @@ def read_prompt(prompt: object, tokenizer: Tokenizer | None, vocab_size: int, ma
         if not isinstance(special, bool):
             message = f"add_special_tokens must be true or false, not {brief(special)}"
             raise InputError(message, field="chat_template_kwargs")
-        draft = tokenizer.render_chat(fields["messages"], options)
+        draft = tokenizer.render_chat(fields["messages"], options, max_length)
         text, ids = draft.text, tokenizer.encode(draft, max_length, add_special_tokens=special)
         opens_reply = options.get("add_generation_prompt", not options.get("continue_final_message"))
     elif isinstance(text, str):

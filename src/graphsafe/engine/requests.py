@@ -14,9 +14,11 @@ from graphsafe.engine.defaults import Defaults
 from graphsafe.engine.depths import Depths, require_no_loop_options
 from graphsafe.engine.detokenizer import Detokenizer
 from graphsafe.engine.grammars import Grammar, Grammars, Guide
+from graphsafe.engine.markup import CHANNEL, MESSAGE, THINK
 from graphsafe.engine.outputs import RequestOutput
 from graphsafe.engine.params import SamplingParams, resolve
 from graphsafe.engine.prompts import Prompt, read_prompt, require_length, salt_of
+from graphsafe.engine.stop_rules import StopRule
 from graphsafe.engine.tokenizer import Tokenizer
 from graphsafe.errors import InputError, PromptError
 
@@ -119,6 +121,8 @@ class Reception:
         seed = self.seeds.getrandbits(64) if params.seed is None else _hashed(params.seed, prompt.token_ids)
         looping = self.depths.looping(params, length) if self.depths else None
         variant = self.partition, self.variants.of(length), looping and (looping.most, looping.seed)
+        opens_reply = prompt.opens_reply and not grammar  # A grammar counts the space before a first word.
+        stop_rule = self._stop_rule(prompt) if opens_reply and params.stop else None
         completions = [
             Completion(
                 prompt.token_ids,
@@ -132,12 +136,18 @@ class Reception:
                 branch_points=branch_points,
                 guide=Guide(grammar, length) if grammar else None,
                 scored_from=scored_from,
-                opens_reply=prompt.opens_reply and not grammar,  # A grammar counts that space.
+                opens_reply=opens_reply,
+                stop_rule=stop_rule,
                 looping=looping and replace(looping, exits=[]),
             )
             for index in range(params.n)
         ]
         return Request(prompt, completions)
+
+    def _stop_rule(self, prompt: Prompt) -> StopRule:
+        assert self.tokenizer is not None
+        thinking = self.tokenizer.decode(prompt.token_ids[-16:]).rstrip().endswith(THINK)
+        return StopRule(thinking, channels={CHANNEL, MESSAGE} <= set(self.tokenizer.special.values()))
 
     def _max_length(self, prompt_tokens: int, max_tokens: int | None) -> int:
         holdable = self.cache_tokens + 1  # The last token is never computed.

@@ -28,7 +28,7 @@ def _tool(name: str) -> dict[str, Any]:
 
 
 class TemplateRules:
-    """A template may refuse what it does not know, or drop it without a word. Both count as not keeping it."""
+    """A template may refuse what it does not know, or drop it without a word. Neither is keeping it."""
 
     def __init__(self, text: str, render: Render) -> None:
         self._text, self._render = text, render
@@ -50,9 +50,30 @@ class TemplateRules:
 
     @cached_property
     def has_later_system(self) -> bool:
-        return self._keeps(
-            [_said("system"), _said("user"), _said("assistant"), _said("system", _MARK), _said("user")]
+        """Some keep only the first, and some only the last."""
+        between = [_said("user"), _said("assistant")]
+        return all(
+            self._keeps([_said("system", first), *between, _said("system", second), _said("user")])
+            for first, second in ((_MARK, "text"), ("text", _MARK))
         )
+
+    @cached_property
+    def has_opening_reply(self) -> bool:
+        return self._keeps([_said("assistant"), _said("user", _MARK)])
+
+    @cached_property
+    def has_empty_reply(self) -> bool:
+        return self._keeps([_said("user"), _said("assistant", ""), _said("user", _MARK)])
+
+    @cached_property
+    def needs_parameters(self) -> bool:
+        try:
+            self._render(
+                [_said("user")], [{"type": "function", "function": {"name": "f", "description": ""}}]
+            )
+        except Exception:  # A template is a program, and may raise anything.
+            return True
+        return False
 
     @cached_property
     def keeps_system_after_results(self) -> bool:

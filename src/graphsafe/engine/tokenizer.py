@@ -17,7 +17,7 @@ from graphsafe.errors import CheckpointError, InputError, TooLongError, first_li
 _FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 # Tokenizing takes a hundred times the text's size in memory, so no text may be longer than either allows.
 _MAX_BYTES_PER_TOKEN, _ALWAYS_ALLOWED_BYTES = 12, 1 << 20
-_USUAL_BYTES_PER_TOKEN, _CHUNK_CHARACTERS = 8, 1 << 15
+_USUAL_BYTES_PER_TOKEN, _BYTES_PER_VALUE, _CHUNK_CHARACTERS = 8, 4, 1 << 15
 _ANCHOR = "\n"
 _ANSWER = "graphsafe-answer-goes-here"
 _ABOUT_THE_ENDS = ("add_special_tokens", "add_generation_prompt", "continue_final_message")  # Of one prompt.
@@ -67,10 +67,10 @@ class Tokenizer:
         except UnicodeEncodeError as error:
             raise InputError(f"the text is not valid Unicode at character {error.start}") from None
         if size > min(_USUAL_BYTES_PER_TOKEN * (limit + _CUT_TOKENS), _ALWAYS_ALLOWED_BYTES):
-            most, start = max(_MAX_BYTES_PER_TOKEN * limit, _ALWAYS_ALLOWED_BYTES), list[int]()
+            most, start = _most_bytes(limit), list[int]()
             if size > most:
                 raise TooLongError(
-                    f"the prompt is too long: it has {size:,} bytes, and {most:,} is the most for {limit:,} tokens"
+                    f"the prompt is too long: it has {size:,} bytes, and {limit:,} tokens allow {most:,}"
                 )
             for cuts, at in enumerate(range(0, len(shown), _CHUNK_CHARACTERS), 1):
                 start += self._encode(shown[at : at + _CHUNK_CHARACTERS], False)
@@ -105,11 +105,13 @@ class Tokenizer:
     def decode(self, ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
         return self.backend.decode(ids, skip_special_tokens, clean_up_tokenization_spaces=False)
 
-    def as_plain_text(self, text: str) -> Draft:
+    def as_plain_text(self, text: str, limit: int) -> Draft:
+        _require_size(text, limit)
         escapes = Escapes(self._template(str(self.backend.chat_template or ""))[0])
         return Draft(escapes.hide(text), escapes)
 
-    def render_chat(self, messages: object, options: Mapping[str, Any]) -> Draft:
+    def render_chat(self, messages: object, options: Mapping[str, Any], limit: int) -> Draft:
+        _require_size([messages, options], limit)
         turns, options = read_turns(messages), dict(options)
         tools = read_tools(options.pop("tools", None) or [])
         if not (self.backend.chat_template or options.get("chat_template")):
@@ -128,15 +130,13 @@ class Tokenizer:
         escapes = Escapes(markup)
         # Whoever has the model continue a reply is writing for it, with whatever tokens they like.
         begun = [turns.pop()] if continues and turns[-1]["role"] == "assistant" else []
-        turns = [
-            escapes.hide(it, in_reply=it["role"] in ("assistant", "system", "developer")) for it in turns
-        ]
+        turns = [escapes.hide_turn(it) for it in turns]
         turns, tools = fitted([*turns, *begun], escapes.hide(tools), rules)
-        options = {
-            "add_generation_prompt": True,
-            **options,
-            "documents": escapes.hide(options.get("documents")),
-        }
+        for name, value in options.items():  # Templates write their variables into the prompt too.
+            options[name] = (
+                value if name == "chat_template" or name.endswith("_token") else escapes.hide(value)
+            )
+        options.setdefault("add_generation_prompt", True)
         try:
             return Draft(
                 self.backend.apply_chat_template(turns, tools or None, **options, tokenize=False), escapes
@@ -145,17 +145,40 @@ class Tokenizer:
             reason = escapes.restore(first_line(error))
             raise InputError(f"the chat template refused these messages: {reason}") from None
 
-    def render_next_turn(self, text: str, options: Mapping[str, Any], *, after: str = "") -> Draft:
+    def render_next_turn(
+        self, text: str, options: Mapping[str, Any], limit: int, *, after: str = ""
+    ) -> Draft:
         """What the template writes from the end of one answer to the start of the next, but for `after`."""
         turns = (("user", "?"), ("assistant", _ANSWER), ("user", text))
         options = {name: it for name, it in options.items() if name not in _ABOUT_THE_ENDS}
-        rendered, escapes = self.render_chat([{"role": role, "content": it} for role, it in turns], options)
+        rendered, escapes = self.render_chat(
+            [{"role": role, "content": it} for role, it in turns], options, limit
+        )
         if _ANSWER not in rendered:
             raise InputError("the chat template drops earlier answers, so a turn cannot be added")
         return Draft(rendered.partition(_ANSWER)[2].removeprefix(after), escapes)
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         return self.backend.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+
+
+def _most_bytes(limit: int) -> int:
+    return max(_MAX_BYTES_PER_TOKEN * limit, _ALWAYS_ALLOWED_BYTES)
+
+
+def _require_size(value: object, limit: int) -> None:
+    """Before any work on a conversation. It is allowed twice a prompt's size, as a template may drop some."""
+    room, waiting = 2 * _most_bytes(limit), [value]
+    while waiting:
+        it = waiting.pop()
+        parts = (
+            [*it, *it.values()] if isinstance(it, Mapping) else it if isinstance(it, (list, tuple)) else ()
+        )
+        room -= len(it) if isinstance(it, str) else _BYTES_PER_VALUE * len(parts)
+        if room < 0:
+            size = f"more than {2 * _most_bytes(limit):,} characters"
+            raise TooLongError(f"the prompt is too long: it has {size}, the most for {limit:,} tokens")
+        waiting += parts
 
 
 def _study(backend: Any, template: str) -> tuple[Markup, TemplateRules]:

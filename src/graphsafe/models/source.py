@@ -86,7 +86,7 @@ class Source:
         except hub_errors.RevisionNotFoundError:
             raise CheckpointError(f"{self.name} has no revision {brief(self._revision)}") from None
         except hub_errors.LocalEntryNotFoundError as error:
-            # The Hub is out of reach. transformers caches only the files that it needs, and those are ours too.
+            # The Hub is out of reach. transformers caches only the files that it needs, as do we.
             config = huggingface_hub.try_to_load_from_cache(self.name, "config.json", revision=self._revision)
             if isinstance(config, str):
                 return Path(config).parent

@@ -40,6 +40,7 @@ class JsonSchema(Struct, forbid_unknown_fields=True):
 class ResponseFormat(Struct, forbid_unknown_fields=True):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
+    schema: Any = None  # llama.cpp has it here. It is refused with advice.
 
 
 class StreamOptions(Struct):
@@ -134,6 +135,9 @@ class TokenizeBody(Body, kw_only=True):
     """One with messages is a `ChatBody`."""
 
     prompt: str
+    add_generation_prompt: bool | None = (
+        None  # Clients send it with both kinds, and a text has no use for it.
+    )
     add_special_tokens: bool | None = None
 
 

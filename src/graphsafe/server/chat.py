@@ -6,21 +6,16 @@ import re
 import secrets
 from typing import TYPE_CHECKING, Any
 
-from graphsafe.engine.markup import TAGS, THINK, THINK_END
+from graphsafe.engine.markup import CHANNEL, MESSAGE, TAGS, THINK, THINK_END
 from graphsafe.engine.outputs import Delta, Logprob, Logprobs
 from graphsafe.engine.prompts import Prompt
+from graphsafe.engine.stop_rules import StopRule
 from graphsafe.errors import InputError
 from graphsafe.server.bodies import ChatBody
 from graphsafe.server.calls import call_grammar, callable_functions
 from graphsafe.server.conversations import conversation
 from graphsafe.server.jobs import Choice, Job, require_token_budget
-from graphsafe.server.replies import (
-    CHANNEL,
-    MESSAGE,
-    ChannelReply,
-    Reply,
-    TaggedReply,
-)
+from graphsafe.server.replies import ChannelReply, Reply, TaggedReply
 from graphsafe.server.sampling import sampling_params, within_logprob_budget
 from graphsafe.server.vocabulary import Vocabulary, finite
 
@@ -76,9 +71,9 @@ class ChatOrder:
         prompt = reception.read(conversation(reception.tokenizer, body.messages, variables, tools))
         if continues := variables.get("continue_final_message"):
             begun = str(body.messages[-1].get("content"))
-            thinking = THINK in begun and THINK_END not in begun
+            thinking = body.messages[-1]["role"] == "assistant" and THINK in begun and THINK_END not in begun
         else:
-            thinking = (prompt.text or "").rstrip().endswith(THINK)
+            thinking = prompt.opens_reply and (prompt.text or "").rstrip().endswith(THINK)
         channels = self._dialect.channels and not continues
         if self.params.constraint and (thinking or channels):  # A grammar leaves no room for reasoning.
             opening = f"{THINK_END}\n\n" if thinking else f"{CHANNEL}final{MESSAGE}"
@@ -98,7 +93,9 @@ class ChatOrder:
             return ChannelReply(names) if channels else TaggedReply(names, thinking=thinking)
 
         for completion in request.completions:
-            completion.stop_span = new_reply().content_span
+            completion.stop_rule = (
+                None if grammar and not names else StopRule(thinking, channels, bool(names))
+            )
         unwanted = self._dialect.unwanted if self._strips and not channels else None
         choices: dict[Completion, Choice] = {
             it: _ChatChoice(body, self._vocabulary, new_reply(), unwanted) for it in request.completions

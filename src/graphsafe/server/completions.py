@@ -80,12 +80,17 @@ def _echo(prompt: Prompt, reception: Reception) -> str:
     return reception.tokenizer.decode(prompt.token_ids) if reception.tokenizer else ""
 
 
+def _spaces_before(text: bytes) -> int:
+    return len(text) - len(text.lstrip(b" "))
+
+
 class _TextChoice:
     def __init__(
         self, scorer: Completion, vocabulary: Vocabulary, echoed: str | None, only_scores: bool
     ) -> None:
         self._scorer, self._vocabulary = scorer, vocabulary
         self._echoed, self._only_scores = echoed, only_scores
+        self._spare_space = False
         self._text = ""  # All that it has sent, if it has logprobs.
         self._offset, self._characters = 0, codecs.getincrementaldecoder("utf-8")("replace")
 
@@ -103,11 +108,17 @@ class _TextChoice:
         }
         scorer, self._text = self._scorer, self._text + (echoed or "") + text
         if echoed is not None:
+            # SentencePiece gives a text's first word a space that the text does not have.
+            special = self._vocabulary.special
+            pieces = (
+                self._vocabulary.raw(it)
+                for it in scorer.token_ids[: scorer.prompt_length]
+                if it not in special
+            )
+            self._spare_space = _spaces_before(b"".join(pieces)) > _spaces_before(echoed.encode())
             for token, rated in zip(scorer.token_ids, scorer.prompt_logprobs or (), strict=False):
-                special = self._vocabulary.special.get(token)  # The tokenizer may have added it.
-                self._add(
-                    logprobs, token, rated, shown=not special or echoed.startswith(special, self._offset)
-                )
+                name = special.get(token)  # The tokenizer may have added it.
+                self._add(logprobs, token, rated, shown=not name or echoed.startswith(name, self._offset))
             self._offset = len(echoed)
         for token, rated in zip(delta.token_ids, delta.logprobs, strict=False):
             hidden = scorer.params.skip_special_tokens and token in self._vocabulary.special
@@ -126,6 +137,7 @@ class _TextChoice:
         logprobs["top_logprobs"].append(top)
         logprobs["text_offset"].append(self._offset)
         piece = self._characters.decode(self._vocabulary.raw(token)) if shown else ""
-        # SentencePiece gives a text's first word a space that the text does not have.
-        is_added = piece.startswith(" ") and self._text[self._offset : self._offset + 1] not in (" ", "")
+        lacks_space = self._spare_space or self._text[self._offset : self._offset + 1] not in (" ", "")
+        is_added = piece.startswith(" ") and lacks_space  # It does so again after a special token.
+        self._spare_space &= not piece
         self._offset += len(piece) - is_added

@@ -9,6 +9,7 @@ from typing import Any
 
 from graphsafe.engine.tokenizer import Tokenizer
 from graphsafe.errors import InputError, require_choice
+from graphsafe.server.fields import refuse_unknown_in_message
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 _OPEN_ARGUMENTS = ("add_generation_prompt", "continue_final_message", "documents")
@@ -25,12 +26,10 @@ def conversation(
         raise InputError("this model has no tokenizer, so it takes only token ids", field="messages")
     if reserved := sorted(_reserved_variables(tokenizer.backend.__class__).intersection(options or ())):
         raise InputError(f"chat_template_kwargs may not set {reserved[0]}", field="chat_template_kwargs")
+    template = str(tokenizer.backend.chat_template)
     for index, message in enumerate(messages):
         require_choice(f"messages[{index}].role", message.get("role"), _ROLES)
-        for name, advice in (("function_call", "use tool_calls"), ("audio", "only text is")):
-            if message.get(name):
-                field = f"messages[{index}].{name}"
-                raise InputError(f"{field} is not supported; {advice}", field=field)
+        refuse_unknown_in_message(message, f"messages[{index}]", template)
     return {"messages": messages, "chat_template_kwargs": {**(options or {}), "tools": tools}}
 
 

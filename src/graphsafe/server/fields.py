@@ -1,5 +1,6 @@
-"""What becomes of a field that the server does not implement. It is refused, unless it is known to be harmless."""
+"""A field that the server does not implement is refused, unless it is known to be harmless."""
 
+import re
 from collections.abc import Collection, Mapping
 from difflib import get_close_matches
 from typing import Any
@@ -15,8 +16,16 @@ _HARMLESS = {
     "request_id", "priority", "guided_decoding_backend", "stream_interval", "spaces_between_special_tokens",
     # llama.cpp and Ollama
     "cache_prompt", "id_slot", "timings_per_token", "return_progress", "keep_alive",
+    "mirostat_tau", "mirostat_eta",  # These do nothing without mirostat.
     # Open WebUI and OpenRouter
     "chat_id", "session_id", "id", "background_tasks", "usage", "provider",
+}  # fmt: skip
+# A message may also have any field that the chat template reads.
+_IN_MESSAGES = {
+    "role", "content", "name", "tool_calls", "tool_call_id", "reasoning", "reasoning_content", "thinking",
+    # Clients send back whatever they keep with a message.
+    "refusal", "annotations", "parsed", "id", "index", "type", "status", "timestamp", "metadata", "tool_name",
+    "provider_specific_fields", "reasoning_details", "thinking_blocks", "cache_control", "finish_reason",
 }  # fmt: skip
 _NO_CODE = "the server never runs uploaded code"
 # Each with the values that ask for nothing, and advice.
@@ -40,7 +49,7 @@ _UNSUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
     "json_schema": ((), "use response_format"),
     "structural_tag": ((), "use tool_choice or guided_grammar"),
     "repeat_penalty": ((1,), "use repetition_penalty"),
-    "n_predict": ((), "use max_tokens"),
+    "n_predict": ((-1,), "use max_tokens"),
     "max_new_tokens": ((), "use max_tokens"),
     "typical_p": ((1,), "use top_p or min_p"),
     "mirostat": ((0,), "use top_p or min_p"),
@@ -59,11 +68,31 @@ _UNSUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
 def is_harmless(name: str, value: object, fields: Mapping[str, Any]) -> bool:
     if name == "best_of" and value == fields.get("n"):
         return True
-    if name == "min_tokens" and fields.get("ignore_eos") is True:
+    if (
+        name == "min_tokens"
+        and fields.get("ignore_eos") is True
+        and not (fields.get("stop") or fields.get("stop_token_ids"))
+    ):
         return True
+    if (name, value) == ("json_schema", {}) or (name == "function_call" and value and fields.get("tools")):
+        return False
     if name in _UNSUPPORTED and (value in _UNSUPPORTED[name][0] or value in ("", [], {})):
         return True
     return value is None or name in _HARMLESS
+
+
+def refuse_unknown_in_message(message: Mapping[str, Any], place: str, template: str) -> None:
+    for name, value in message.items():
+        if (
+            name not in _IN_MESSAGES
+            and value
+            and not re.search(rf"""[."']{re.escape(name[:80])}\b""", template)
+        ):
+            field, advice = (
+                f"{place}.{name[:80]}",
+                "use tool_calls" if name == "function_call" else "leave it out",
+            )
+            raise InputError(f"{field} is not supported; {advice}", field=field)
 
 
 def refuse_unknown(fields: Mapping[str, Any], known: Collection[str]) -> None:

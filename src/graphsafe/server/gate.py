@@ -1,4 +1,4 @@
-"""What every request passes: the checks of access, the queue's limit, the server's health, and the shaping of errors."""
+"""What every request passes: checks of access, of the queue and of health, and the shaping of errors."""
 
 from __future__ import annotations
 

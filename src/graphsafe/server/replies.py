@@ -15,11 +15,9 @@ from typing import NamedTuple
 import msgspec
 
 from graphsafe.engine.detokenizer import length_before_partial
-from graphsafe.engine.markup import CALL, CALL_END, THINK, THINK_END
+from graphsafe.engine.markup import CALL, CALL_END, CHANNEL, MESSAGE, MESSAGE_ENDS, THINK, THINK_END
 
-CHANNEL, MESSAGE = "<|channel|>", "<|message|>"
 _PYTHON_TAG, _FUNCTION, _FUNCTION_END = "<|python_tag|>", "<function=", "</function>"
-_MESSAGE_ENDS = ("<|end|>", "<|call|>", "<|return|>")
 
 
 class Call(NamedTuple):
@@ -55,10 +53,6 @@ class Reply:
             self._state = following
         return self._parts
 
-    def content_span(self, text: str) -> tuple[int, int]:
-        """Where the content lies in the reply so far. Stop strings count only there."""
-        return 0, len(text)
-
     def _content(self) -> object:
         self._parts.content += self._take(len(self._text))
         return None
@@ -85,13 +79,6 @@ class TaggedReply(Reply):
         self._tools, self._thinking = tools, thinking
         self._searched, self._quoted = 0, False  # How far a call is read, and whether that is in a string.
         self._state = self._opening_thought if thinking else self._opening
-
-    def content_span(self, text: str) -> tuple[int, int]:
-        start, begun = 0, text.lstrip()
-        if self._thinking or begun.startswith(THINK) or (begun and THINK.startswith(begun)):
-            start = len(text) - len(text.partition(THINK_END)[2].lstrip())
-        calls = (text.find(it, start) for it in ((CALL, _FUNCTION) if self._tools else ()))
-        return start, min((at for at in calls if at >= 0), default=len(text))
 
     def _opening(self) -> object:
         if self._text.lstrip().startswith(THINK):
@@ -165,18 +152,6 @@ class ChannelReply(Reply):
         super().__init__()
         self._state, self._tools, self._heading = self._header, tools, ""
 
-    def content_span(self, text: str) -> tuple[int, int]:
-        before, marker, message = text.rpartition(MESSAGE)
-        heading = re.split("|".join(map(re.escape, _MESSAGE_ENDS)), before)[-1]
-        if not marker and "<|" not in text:
-            return 0, len(text)
-        if not marker or f"{CHANNEL}analysis" in heading or "to=" in heading:
-            return len(text), len(text)
-        start = len(text) - len(message)
-        return start, min(
-            (at for it in _MESSAGE_ENDS if (at := text.find(it, start)) >= 0), default=len(text)
-        )
-
     def _header(self) -> object:
         at, marker = self._until(MESSAGE)
         if marker:
@@ -185,7 +160,7 @@ class ChannelReply(Reply):
         return self._content if self._final and "<|" not in self._text else None
 
     def _message(self) -> object:
-        at, marker = self._until(*_MESSAGE_ENDS)
+        at, marker = self._until(*MESSAGE_ENDS)
         recipient = re.search(r"to=(?:functions\.)?([\w.:/-]+)", self._heading)
         if recipient and not (marker or self._final):
             return None

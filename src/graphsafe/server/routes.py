@@ -72,7 +72,7 @@ class Routes:
         return app
 
     def _reception_for(self, request: web.Request, body: bodies.Body) -> Reception:
-        """A hit in the prefix cache shows in the usage and the timing, and would confirm a guess at a prompt."""
+        """A hit in the prefix cache shows in usage and timing, and would confirm a guess at a prompt."""
         return self._reception.partitioned(
             self._access.key_of(request), body.cache_salt, body.user, body.safety_identifier
         )

@@ -36,7 +36,7 @@ def sampling_params(body: SamplingBody, **overrides: Any) -> SamplingParams:
 def within_logprob_budget(
     body: GenerationBody, params: SamplingParams, prompts: int, room: int
 ) -> SamplingParams:
-    """An answer that is not streamed holds all its logprobs at once. `room` is the most tokens that can follow."""
+    """An answer that is not streamed holds all its logprobs at once. At most `room` tokens can follow."""
     if body.stream or params.logprobs is None:
         return params
     most = MAX_LOGPROB_ENTRIES // (prompts * params.n * (params.logprobs + 2))
@@ -69,6 +69,9 @@ def _structures(body: SamplingBody) -> dict[str, dict[str, Any]]:
         found["structured_outputs"] = body.structured_outputs
     if (wanted := body.response_format) and wanted.json_schema and wanted.type != "json_schema":
         raise InputError("response_format.json_schema needs the type json_schema", field="response_format")
+    if wanted and wanted.schema is not None:
+        message = "response_format.schema is not supported; use response_format.json_schema.schema"
+        raise InputError(message, field="response_format.schema")
     if wanted and wanted.type == "json_object":
         found["response_format"] = {"json_object": True}
     elif wanted and wanted.type == "json_schema":
