@@ -175,11 +175,6 @@ def test_logits_processors_see_the_tokens_so_far_and_run_before_the_mask(device,
         ),
         ({"logits_processors": [lambda tokens, logits: logits[:5]]}, InputError, r"263 logits.*\[5\]"),
         ({"logits_processors": [lambda tokens, logits: None]}, InputError, "not None"),
-        (
-            {"structured_outputs": {"choice": ["!"]}, "logit_bias": {3: -float("inf")}},
-            InputError,
-            "cannot follow",
-        ),
     ],
 )
 def test_a_failure_midway_is_only_its_own_requests(llm, options, error, message):
@@ -190,6 +185,14 @@ def test_a_failure_midway_is_only_its_own_requests(llm, options, error, message)
     with pytest.raises(error, match=message):
         asyncio.run(llm.context("a").generate(greedy(**options)))
     assert tokens + [token for delta in bystander for token in delta.token_ids] == expected
+    assert holds_nothing(llm)
+
+
+def test_a_bias_that_bans_all_that_the_grammar_allows_ends_only_its_own_output(llm):
+    banned = greedy(structured_outputs={"choice": ["!"]}, logit_bias={3: -float("inf")})
+    bad, good = llm.generate(["a", "the"], [banned, greedy(20)])
+    assert (bad.outputs[0].finish_reason, bad.outputs[0].token_ids) == ("error", [])
+    assert tokens_of([good]) == tokens_of(llm.generate("the", greedy(20)))
     assert holds_nothing(llm)
 
 
