@@ -50,7 +50,7 @@ def llm_and_oracle(request, device, spoiled):
     config |= {"model": str(spoiled(name))} if method == "draft_model" else {}
     options = {"dtype": "float32", "kv_cache_tokens": 1024, "speculative_config": config if method else None}
     model = oracle(spoiled(name))
-    llm = poison(LLM(spoiled(name), device=device, **options))
+    llm = poison(LLM(spoiled(name), device=device, **options), retries=True)
     return llm, lambda prompt: oracle_generate(model, prompt, 8, suppress_tokens=[SPOILED])[0]
 
 

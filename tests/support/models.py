@@ -4,6 +4,7 @@ import inspect
 import json
 import os
 import random
+import weakref
 from pathlib import Path
 
 import torch
@@ -258,9 +259,19 @@ def oracle_logits(model, prompt, tokens):
     return model(ids, use_cache=False).logits[0, len(prompt) - 1 :].float()
 
 
-def poison(llm):
-    """Fill all that the engine has not written yet with NaN, so that reading it shows."""
-    step = device_step(llm)
+def poison(llm, *, retries=False):
+    """Fill all that the engine has not written yet with NaN, so that reading it shows.
+
+    The engine's second try after NaN from the prefix cache would hide that, so it is off unless asked for.
+    """
+    step, loop = device_step(llm), weakref.proxy(llm._driver.loop)
+
+    def give_up(completion):
+        completion.end_unsampled("it read poison")
+        loop._settle([completion])
+
+    if not retries:
+        loop._queue_again = give_up
     for tensor in (*step.state.values(), step.logits, step.hidden, step.bias):
         tensor.fill_(float("nan"))
     step.occurrences.fill_(7)
