@@ -4,10 +4,11 @@ import inspect
 import json
 import os
 import random
+import weakref
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from transformers.models.mamba2 import modeling_mamba2
@@ -258,13 +259,32 @@ def oracle_logits(model, prompt, tokens):
     return model(ids, use_cache=False).logits[0, len(prompt) - 1 :].float()
 
 
-def poison(llm):
-    """Fill all that the engine has not written yet with NaN, so that reading it shows."""
-    step = device_step(llm)
+def poison(llm, *, retries=False):
+    """Fill all that the engine has not written yet with NaN, so that reading it shows.
+
+    The engine's second try after NaN from the prefix cache would hide that, so it is off unless asked for.
+    """
+    step, loop = device_step(llm), weakref.proxy(llm._driver.loop)
+
+    def give_up(completion):
+        completion.end_unsampled("it read poison")
+        loop._settle([completion])
+
+    if not retries:
+        loop._queue_again = give_up
     for tensor in (*step.state.values(), step.logits, step.hidden, step.bias):
         tensor.fill_(float("nan"))
     step.occurrences.fill_(7)
     return llm
+
+
+def spoil_token(folder, token):
+    """Its embedding becomes NaN, and so do the logits of whatever has it. The head must not be tied."""
+    tensors = load_file(folder / "model.safetensors")
+    (name,) = (it for it in tensors if "embed" in it)
+    tensors[name][token] = torch.nan
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return folder
 
 
 def edit_json(path, **changes):

@@ -57,17 +57,17 @@ class Served:
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
         connection.settimeout(60)
         connection.connect(self.address)
-        head = f"POST {route} HTTP/1.1\r\nHost: here\r\nContent-Length: {len(data)}\r\n\r\n"
+        head = f"POST {route} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n\r\n"
         connection.sendall(head.encode() + data)
         return connection
 
     @contextmanager
     def saying(self, text):
-        """Makes the model write this and then end, through the real sampler and detokenizer."""
-        script, real = (
-            [*self.llm.get_tokenizer().encode(text, add_special_tokens=False), 2],
-            Reception.resolve,
+        """Makes the model write this text or these ids and end, through the real sampler."""
+        ids = (
+            self.llm.get_tokenizer().encode(text, add_special_tokens=False) if isinstance(text, str) else text
         )
+        script, real = [*ids, 2], Reception.resolve
 
         def force(tokens, logits):
             logits[script[len(tokens)]] = 1e4

@@ -11,9 +11,13 @@ from graphsafe.engine.completion import Completion, Ranking
 from graphsafe.engine.plans import Exit, Row
 from graphsafe.engine.speculation import Speculator
 from graphsafe.kernels.loops import EXITED
-from graphsafe.kernels.plan import NO_TOKEN
+from graphsafe.kernels.plan import ALL_BANNED, NO_TOKEN, NOT_FINITE
 
 Ranked = tuple[Tensor, Tensor]
+_CAUSES = {
+    NOT_FINITE: "the model's logits hold NaN or infinity",
+    ALL_BANNED: "every token is banned, by a mask, a logits processor or logit_bias",
+}
 
 
 class Mark(Protocol):
@@ -32,6 +36,7 @@ class Launched:
     prompts: list[tuple[Completion, int, int, Ranked]] = field(default_factory=list)
     held: dict[Completion, tuple[Row[Completion], Tensor]] = field(default_factory=dict)  # With its logits.
     watched: list[Exit] = field(default_factory=list)
+    voided: list[Completion] = field(default_factory=list)  # Those whose tokens `deliver` threw away.
     progress: Tensor | None = None
     done: Mark | None = None
 
@@ -60,8 +65,15 @@ class Launched:
                 owner.take_back(most - count)
                 if speculator and row.tentative:
                     speculator.observe(owner, most - 1, count - 1)
+            if owner.void or (tokens[first] == NOT_FINITE and owner.retry_if_borrowed()):
+                owner.unread -= count
+                self.voided.append(owner)
+                continue
             for index in range(first, first + count):
-                owner.add_token(tokens[index], rankings[index] if rankings else None, row.exit)
+                if tokens[index] < 0:
+                    owner.end_unsampled(_CAUSES[tokens[index]])
+                else:
+                    owner.add_token(tokens[index], rankings[index] if rankings else None, row.exit)
                 delivered.append(owner)
                 if owner.finish_reason is not None:
                     break

@@ -9,8 +9,8 @@ from graphsafe.engine.outputs import Delta, Logprobs
 from graphsafe.errors import InputError, blaming
 from graphsafe.server.bodies import CompletionBody
 from graphsafe.server.jobs import Choice, Job, require_token_budget
-from graphsafe.server.sampling import sampling_params, token_limit
-from graphsafe.server.settings import MAX_ECHOED_LOGPROBS
+from graphsafe.server.sampling import sampling_params, token_limit, within_logprob_budget
+from graphsafe.server.settings import MAX_LOGPROB_ENTRIES
 from graphsafe.server.vocabulary import Vocabulary, finite
 
 if TYPE_CHECKING:
@@ -43,9 +43,11 @@ class TextOrder:
         body, reception, top = self._body, self._reception, self.params.prompt_logprobs
         prompts = _read_prompts(body, reception)
         tokens = sum(len(it.token_ids) for it in prompts) * self.params.n
-        if top is not None and tokens * (top + 2) > MAX_ECHOED_LOGPROBS:
-            raise InputError(f"echo may give {MAX_ECHOED_LOGPROBS:,} logprobs at most", field="logprobs")
-        requests = [reception.start(prompt, self.params, grammar=grammar) for prompt in prompts]
+        if top is not None and tokens * (top + 2) > MAX_LOGPROB_ENTRIES:
+            raise InputError(f"echo may give {MAX_LOGPROB_ENTRIES:,} logprobs at most", field="logprobs")
+        room = reception.max_length - min(len(it.token_ids) for it in prompts)
+        params = within_logprob_budget(body, self.params, len(prompts), room)
+        requests = [reception.start(prompt, params, grammar=grammar) for prompt in prompts]
         choices: dict[Completion, Choice] = {}
         for request in requests:
             echoed = _echo(request.prompt, reception) if body.echo else None
@@ -78,12 +80,18 @@ def _echo(prompt: Prompt, reception: Reception) -> str:
     return reception.tokenizer.decode(prompt.token_ids) if reception.tokenizer else ""
 
 
+def _spaces_before(text: bytes) -> int:
+    return len(text) - len(text.lstrip(b" "))
+
+
 class _TextChoice:
     def __init__(
         self, scorer: Completion, vocabulary: Vocabulary, echoed: str | None, only_scores: bool
     ) -> None:
         self._scorer, self._vocabulary = scorer, vocabulary
         self._echoed, self._only_scores = echoed, only_scores
+        self._spare_space = False
+        self._text = ""  # All that it has sent, if it has logprobs.
         self._offset, self._characters = 0, codecs.getincrementaldecoder("utf-8")("replace")
 
     def render(self, delta: Delta, *, streamed: bool) -> dict[str, Any]:
@@ -98,13 +106,19 @@ class _TextChoice:
             "top_logprobs": [],
             "text_offset": [],
         }
-        scorer = self._scorer
+        scorer, self._text = self._scorer, self._text + (echoed or "") + text
         if echoed is not None:
+            # SentencePiece gives a text's first word a space that the text does not have.
+            special = self._vocabulary.special
+            pieces = (
+                self._vocabulary.raw(it)
+                for it in scorer.token_ids[: scorer.prompt_length]
+                if it not in special
+            )
+            self._spare_space = _spaces_before(b"".join(pieces)) > _spaces_before(echoed.encode())
             for token, rated in zip(scorer.token_ids, scorer.prompt_logprobs or (), strict=False):
-                special = self._vocabulary.special.get(token)  # The tokenizer may have added it.
-                self._add(
-                    logprobs, token, rated, shown=not special or echoed.startswith(special, self._offset)
-                )
+                name = special.get(token)  # The tokenizer may have added it.
+                self._add(logprobs, token, rated, shown=not name or echoed.startswith(name, self._offset))
             self._offset = len(echoed)
         for token, rated in zip(delta.token_ids, delta.logprobs, strict=False):
             hidden = scorer.params.skip_special_tokens and token in self._vocabulary.special
@@ -122,4 +136,8 @@ class _TextChoice:
         logprobs["token_logprobs"].append(finite(rated[token]) if rated else None)
         logprobs["top_logprobs"].append(top)
         logprobs["text_offset"].append(self._offset)
-        self._offset += shown and len(self._characters.decode(self._vocabulary.raw(token)))
+        piece = self._characters.decode(self._vocabulary.raw(token)) if shown else ""
+        lacks_space = self._spare_space or self._text[self._offset : self._offset + 1] not in (" ", "")
+        is_added = piece.startswith(" ") and lacks_space  # It does so again after a special token.
+        self._spare_space &= not piece
+        self._offset += len(piece) - is_added

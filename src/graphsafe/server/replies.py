@@ -15,13 +15,9 @@ from typing import NamedTuple
 import msgspec
 
 from graphsafe.engine.detokenizer import length_before_partial
+from graphsafe.engine.markup import CALL, CALL_END, CHANNEL, MESSAGE, MESSAGE_ENDS, THINK, THINK_END
 
-THINK, THINK_END = "<think>", "</think>"
-CALL, CALL_END = "<tool_call>", "</tool_call>"
-CHANNEL, MESSAGE = "<|channel|>", "<|message|>"
 _PYTHON_TAG, _FUNCTION, _FUNCTION_END = "<|python_tag|>", "<function=", "</function>"
-_MESSAGE_ENDS = ("<|end|>", "<|call|>", "<|return|>")
-TAGS = (THINK, THINK_END, CALL, CALL_END)
 
 
 class Call(NamedTuple):
@@ -80,7 +76,7 @@ class TaggedReply(Reply):
 
     def __init__(self, tools: Collection[str], *, thinking: bool) -> None:
         super().__init__()
-        self._tools = tools
+        self._tools, self._thinking = tools, thinking
         self._searched, self._quoted = 0, False  # How far a call is read, and whether that is in a string.
         self._state = self._opening_thought if thinking else self._opening
 
@@ -164,7 +160,7 @@ class ChannelReply(Reply):
         return self._content if self._final and "<|" not in self._text else None
 
     def _message(self) -> object:
-        at, marker = self._until(*_MESSAGE_ENDS)
+        at, marker = self._until(*MESSAGE_ENDS)
         recipient = re.search(r"to=(?:functions\.)?([\w.:/-]+)", self._heading)
         if recipient and not (marker or self._final):
             return None
