@@ -2,6 +2,7 @@
 
 import gc
 import random
+import sys
 import weakref
 
 import pytest
@@ -9,6 +10,7 @@ import torch
 from support.graphs import assert_same, blamed, replays, settle
 
 from graphsafe import graphed
+from graphsafe.runtime import private
 
 
 def function(x):
@@ -147,3 +149,14 @@ def test_ten_thousand_calls_over_500_shapes_leave_memory_flat(device, monkeypatc
     for _ in range(6):
         step(hot)
     settle(step, step.__wrapped__, hot)
+
+
+@pytest.mark.gpu
+def test_a_snapshot_leaves_the_id_of_a_late_pool_alive():
+    """A process that had made more than 256 pools would crash some time after its next capture."""
+    pool = 0, int("100000")
+    held = [pool[1]] * 8
+    before = sys.getrefcount(held[0])
+    for _ in range(4):
+        private.pool_snapshot(pool, with_history=False)
+    assert sys.getrefcount(held[0]) >= before

@@ -13,7 +13,7 @@ _BURST_SECONDS = 30.0
 _FROZEN_BY_THE_INTERPRETER = 2_000  # Python 3.12 keeps a few hundred immortal objects frozen.
 
 _one_capture_at_a_time = threading.RLock()
-_last_capture = -float("inf")
+_last_capture: float | None = None
 _deferred: list[object] | None = None
 _holders = 0  # More than one while captures wait in eager sections.
 _froze = _was_enabled = False
@@ -27,7 +27,8 @@ def held_off() -> Iterator[None]:
         if not _holders:
             # Thawing is all or nothing, so an application's frozen heap is left alone. It collects quickly.
             _froze, _was_enabled = gc.get_freeze_count() < _FROZEN_BY_THE_INTERPRETER, gc.isenabled()
-            if not _froze or time.monotonic() - _last_capture > _BURST_SECONDS:
+            # Dead graphs hold much memory. Before the first capture there are none.
+            if not _froze or (_last_capture and time.monotonic() - _last_capture > _BURST_SECONDS):
                 gc.collect()
         try:
             _holders += 1

@@ -50,7 +50,7 @@ class CudaBackend:
         return self._reserved if self.graphs else 0
 
     def measure_pool(self) -> None:
-        segments = torch.cuda.memory_snapshot(self.pool, include_traces=False)
+        segments = private.pool_snapshot(self.pool, with_history=False)["segments"]
         self._reserved = sum(segment["total_size"] for segment in segments)
 
     def begin(self, generators: Sequence[torch.Generator]) -> CudaRecording:

@@ -1,5 +1,6 @@
 """Every use of torch's private interface, so that a new torch release has one file to break."""
 
+import ctypes
 import functools
 import operator
 import re
@@ -419,9 +420,17 @@ def allocation_count(device_index: int) -> int:
     return _C._cuda_memoryStats(device_index)["allocation"]["all"]["allocated"]
 
 
+def pool_snapshot(pool: Any, *, with_history: bool) -> dict[str, Any]:
+    """torch drops a reference to each argument that it never took, which frees any id above 256."""
+    arguments = *pool, with_history
+    for argument in arguments:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(argument))
+    return _C._cuda_memorySnapshot(arguments)
+
+
 def memory_history(device_index: int, pool: Any) -> tuple[list[range], list[tuple[str, int, int]]]:
     """The pool's addresses, and each action of the allocator with its address and size."""
-    snapshot = _C._cuda_memorySnapshot((*pool, True))
+    snapshot = pool_snapshot(pool, with_history=True)
     segments = [range(it["address"], it["address"] + it["total_size"]) for it in snapshot["segments"]]
     actions = snapshot["device_traces"][device_index]
     return segments, [(it["action"], it.get("addr", 0), it["size"]) for it in actions]
