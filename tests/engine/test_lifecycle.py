@@ -24,6 +24,13 @@ def all_pages_free(llm):
     return llm.stats().free_pages == llm.stats().total_pages
 
 
+def test_the_first_calls_may_be_profiled(talker, llm):
+    fresh = LLM(talker, device="cpu", kv_cache_tokens=128)
+    with torch.profiler.profile(with_stack=True):
+        found = tokens_of(fresh.generate(["a"], greedy(6)))
+    assert found == tokens_of(llm.generate(["a"], greedy(6)))
+
+
 @pytest.mark.parametrize(
     ("prompt", "options", "message"),
     [

@@ -22,7 +22,6 @@ from graphsafe.runtime.tape import FROM_DATA
 _PROOFS: dict[str, Callable[[], bool]] = {}
 
 
-@private.never_compiled
 def problem(where: Location) -> Fallback | None:
     """Why no call can replay now, whatever its function does."""
     try:

@@ -60,6 +60,7 @@ class Graphed(Transparent):
         """A copy wraps a copy of the module, and starts with no graphs."""
         return functools.partial(Graphed, **self._given), (self.__wrapped__,)
 
+    @private.never_compiled
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if observer.current.observer or journal.current.journal or private.really_capturing():
             return self._join(args, kwargs)

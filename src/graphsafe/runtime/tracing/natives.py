@@ -112,6 +112,7 @@ _RULES = (
                    r"|_log_api_usage\w+|_nvtx\.\w+|_itt\.\w+)"),
     (Deed.NOTHING, r"torch\.(_distributed_c10d"
                    r"|distributed\.distributed_c10d)\.(ProcessGroup\w*|Work|\w+Op\w*)\.\w+"),
+    (Deed.NOTHING, r"torch\._distributed_c10d\.(unbox|_resolve_process_group)"),
     # The key holds these modes, and a call that leaves one changed has a side effect.
     (Deed.NOTHING, r"torch\.\w*(autocast|grad_enabled|inference_mode|sdp_(use|enabled|priority)|tracing)\w*"),
     (Deed.NOTHING, r"torch\.(\w*(torch_function|torch_dispatch"
