@@ -314,6 +314,7 @@ def test_a_warning_that_the_function_silences_stays_silent(device):
         with warnings.catch_warnings(action="ignore"):
             return warns(x)
 
+    assert_same(torch.ones(1), torch.ones(1))  # Its first use imports sympy, which adds a filter.
     with warnings.catch_warnings(action="error"):
         settle(graphed(function, strict=True), function, torch.ones(1, device=device))
 
