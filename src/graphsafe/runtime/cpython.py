@@ -23,6 +23,7 @@ EMPTY = object()  # A slot that holds no object.
 _WORD = ctypes.sizeof(ctypes.c_size_t)
 _HEADER = object.__basicsize__
 _TAGS = 3  # From Python 3.14, a slot's low bits say how it holds its object. Both mark a bare integer.
+_IMMUTABLE_TYPE = 1 << 8
 _CACHE_TABLE, _KEYWORD_MARK = -6, -4  # Among the objects that an `lru_cache` shows the collector.
 _word_at = ctypes.c_size_t.from_address
 _object_at: Any = _ctypes.PyObj_FromPtr
@@ -48,6 +49,10 @@ def _offsets(first: object) -> tuple[int, int]:
 
 _FUNCTION, _SLOTS = _offsets(object()) if IS_KNOWN else (-1, -1)
 IS_KNOWN = _SLOTS > 0
+
+
+def is_mutable(kind: type) -> bool:
+    return not kind.__flags__ & _IMMUTABLE_TYPE
 
 
 def variable_count(code: CodeType) -> int:

@@ -13,6 +13,8 @@ from typing import Any
 
 import torch
 
+from graphsafe.runtime.cpython import is_mutable
+
 Shape = tuple[Any, ...]
 Test = Callable[[object], bool]
 _ATOMS = frozenset(
@@ -23,7 +25,6 @@ _CONTAINERS = (list, dict, OrderedDict)
 _VALUES = (int, float, complex, str, bytes)
 _NUMBER_TYPES = {"decimal", "fractions", "numpy"}
 _REBUILT_BASES = (object, types.SimpleNamespace, *_CONTAINERS)
-_IMMUTABLE_TYPE = 1 << 8
 _MAX_DEPTH = 64
 
 
@@ -247,7 +248,7 @@ def _is_dataclass(kind: type) -> bool:
 
 def _native_base(kind: Any) -> Any:
     """The nearest base that lays out its instances in C."""
-    while not (kind.__flags__ & _IMMUTABLE_TYPE or type(vars(kind).get("__new__")) is type(len)):
+    while is_mutable(kind) and type(vars(kind).get("__new__")) is not type(len):
         kind = kind.__base__
     return kind
 

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from graphsafe.runtime.cpython import is_mutable
 from graphsafe.runtime.source import is_library, is_machinery
 
 
@@ -101,7 +102,6 @@ _BY_NAME = {
     "multiprocessing",
 }  # fmt: skip
 _SLOT_TYPES = (types.WrapperDescriptorType, types.MethodDescriptorType)
-_IMMUTABLE_TYPE = 1 << 8
 _known: weakref.WeakKeyDictionary[type, Traits] = weakref.WeakKeyDictionary()
 
 
@@ -123,17 +123,6 @@ def native_base(kind: Any) -> type:
     while not _is_native(kind):
         kind = kind.__base__
     return kind
-
-
-def is_mutable(kind: type) -> bool:
-    return not kind.__flags__ & _IMMUTABLE_TYPE
-
-
-def only_looks_constant(kind: type) -> bool:
-    """True for a subclass of `str` or of a number, which may gain attributes, and for a row of an array."""
-    if kind.__dictoffset__ and issubclass(kind, (str, bytes, int, float, complex)):
-        return not issubclass(kind, enum.Enum) and traits_of(kind).nature is Nature.FIXED
-    return kind.__name__ in ("void", "record") and kind.__module__ == "numpy"
 
 
 def _is_native(kind: type) -> bool:

@@ -22,6 +22,7 @@ from typing import Any
 import torch
 
 from graphsafe.runtime import cpython, private
+from graphsafe.runtime.cpython import is_mutable
 from graphsafe.runtime.guards.access import (
     attributes_of,
     buffer_contents,
@@ -36,9 +37,7 @@ from graphsafe.runtime.guards.changes import KEYS, Change, Path, changes_between
 from graphsafe.runtime.guards.natures import (
     Nature,
     Traits,
-    is_mutable,
     native_base,
-    only_looks_constant,
     traits_of,
 )
 from graphsafe.runtime.guards.torchscript import ScriptState
@@ -214,8 +213,7 @@ class Snapshot:
     def _drain(self) -> None:
         while self._pending and not self.too_large:
             path, value, deep = self._pending.popleft()
-            leaf = None if only_looks_constant(type(value)) else constant(value)
-            self._note(path, leaf or self._visit(path, value, deep))
+            self._note(path, constant(value) or self._visit(path, value, deep))
             self.too_large |= len(self._facts) + len(self._pending) > MAX_VALUES
         self._pending.clear()
 

@@ -96,7 +96,7 @@ class PaddingCheck:
                 router.fall_back(*trace.blockers, *trace.side_effects)
             return False
         traces = [trace, route.trace] if isinstance(route, Variant) else [trace]
-        if not any(it.draws or it.has_sections or not probes.takes_made_up_data(it) for it in traces):
+        if all(_is_all_logged(it) and not it.draws for it in traces):
             self._journal.generators.clear()  # Another thread may be drawing from them.
         if isinstance(route, Variant):
             self._save_for(route)
@@ -108,7 +108,7 @@ class PaddingCheck:
     def _save_for(self, variant: Variant) -> None:
         """Only the elements that it names, as another thread may be writing the rest."""
         trace = variant.trace
-        if trace.has_sections or trace.draws or not probes.takes_made_up_data(trace):
+        if trace.draws or not _is_all_logged(trace):
             variant.save_state(self._journal, self._padded.call)
             return
         places = (it for operation in trace.operations for it in operation.places() if it.written)
@@ -145,8 +145,7 @@ class PaddingCheck:
             self._refuse(leak)
         elif isinstance(route, Variant) and route.graph:
             route.output_sizes.add(padded.lengths, padded.sizes, shapes)
-            is_plain = probes.takes_made_up_data(trace) and not trace.has_sections
-            if is_plain and not route.output_sizes.has_rule_for(padded.lengths):
+            if _is_all_logged(trace) and not route.output_sizes.has_rule_for(padded.lengths):
                 self._generalise(route)
 
     def _refuse(self, leak: Fallback) -> None:
@@ -237,7 +236,7 @@ class PaddingCheck:
         lengths = tuple(
             min(n, size - size // 2) for n, size in zip(padded.lengths, padded.sizes, strict=True)
         )
-        if lengths == padded.lengths or trace.has_sections or not probes.takes_made_up_data(trace):
+        if lengths == padded.lengths or not _is_all_logged(trace):
             return []
         if not probes.takes_made_up_lengths(padded.real, self._dims):
             return []
@@ -286,6 +285,11 @@ class PaddingCheck:
     def _leak(self, finding: tuple[str, tuple[str, int]]) -> Fallback:
         reason = f"the padded call is not the eager call, {_UNPADDED}: {finding[0]}"
         return Fallback("H23", reason, *finding[1])
+
+
+def _is_all_logged(trace: Trace) -> bool:
+    """True if its operators are all that it does: it has no section, native code or custom operator."""
+    return probes.takes_made_up_data(trace) and not trace.has_sections
 
 
 def _room(call: Call) -> int:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from graphsafe.runtime.first_run import FirstRun
+from graphsafe.runtime.memory import storage_address
 from graphsafe.runtime.operators import checks_values, draws, tensors_in
 from graphsafe.runtime.report import Fallback
 from graphsafe.runtime.tape import Operation
@@ -42,7 +43,7 @@ class MadeUpRun(Rehearsal):
 
     def _is_state(self, tensor: torch.Tensor) -> bool:
         """Such as a table of embeddings, which is large, and which the padded call has indexed too."""
-        return tensor.untyped_storage().data_ptr() in self._state.storages
+        return storage_address(tensor) in self._state.storages
 
 
 def _on_host(value: Any) -> Any:

@@ -17,10 +17,11 @@ import torch
 
 from graphsafe.runtime import cpython, private
 from graphsafe.runtime.call import Call
+from graphsafe.runtime.cpython import is_mutable
 from graphsafe.runtime.guards import Snapshot
 from graphsafe.runtime.guards.access import attributes_of, is_member, namespace_of
 from graphsafe.runtime.guards.changes import Path, spell
-from graphsafe.runtime.guards.natures import Marker, Nature, Opaque, is_mutable, traits_of
+from graphsafe.runtime.guards.natures import Marker, Nature, Opaque, traits_of
 from graphsafe.runtime.guards.watchlist import MISSING
 from graphsafe.runtime.memory import storage_address
 from graphsafe.runtime.report import Fallback
